@@ -1,0 +1,171 @@
+"""Which GPU and which stream: every device id and stream handle that leaves the library is made here.
+
+This file is also the one seam for users' hand-made mocks. A stand-in device may have only ``ordinal`` or only
+``stream.cuda_stream``; the checks that need a true ``wp.Device`` ask ``is_real`` and pass over anything else.
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from typing import Any
+
+import warp as wp
+
+from ovrtx_device._errors import DeviceMismatchError
+
+_UUID = re.compile(r"(?:gpu-|mig-)([0-9a-f][0-9a-f-]*)|([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})")
+_FORMS = '"cuda", "cuda:1", "cpu", a GPU index, a GPU UUID, or a torch or Warp device'
+
+
+def resolve_device(device: object) -> wp.Device:
+    """Turn a description of a device into the Warp device. Call it once and keep the result.
+
+    Args:
+        device: ``"cuda"``, ``"cuda:1"``, ``"cpu"``, a CUDA index, a GPU UUID (or an unambiguous start of one, with
+            its ``GPU-`` prefix), or a torch or Warp device. A bare ``"cuda"`` is Warp's current CUDA device.
+
+    Raises:
+        TypeError: ``device`` is ``None`` or of another type.
+        ValueError: There is no such device. The message lists those that exist.
+    """
+    name = device if is_real(device) else _warp_name(device)
+    try:
+        resolved = wp.get_device(name)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"There is no device {device!r}. {_what_exists()}") from error
+    if is_real(resolved) and resolved.is_cuda and not resolved.is_primary:
+        raise ValueError(
+            f"Expected a GPU's primary CUDA context, found {resolved}, which wraps another one. Tensors shared through "
+            f"DLPack always land on the primary context: use 'cuda:{resolved.ordinal}'."
+        )
+    return resolved
+
+
+def stream_handle(device: wp.Device) -> int | None:
+    """The stream that is current on ``device`` now, as ovrtx and ovstage spell it; ``None`` on the CPU.
+
+    Warp calls the default stream 0 or ``None``, which both libraries read as "do not synchronise", so it becomes 1.
+    Does not block. The value holds until the stream changes: read it at each use.
+    """
+    require_resolved(device)
+    return handle_of(current_stream(device))
+
+
+def handle_of(stream: wp.Stream | None) -> int | None:
+    """The one conversion from a Warp stream to the integer that ovrtx and ovstage take."""
+    return None if stream is None else stream.cuda_stream or 1
+
+
+def is_real(device: object) -> bool:
+    """Whether this is a true Warp device rather than a test's stand-in."""
+    return issubclass(type(device), wp.Device)  # isinstance would believe MagicMock(spec=wp.Device)
+
+
+def is_cuda(device: wp.Device) -> bool:
+    try:
+        return bool(device.is_cuda)
+    except AttributeError:
+        return getattr(device, "ordinal", 0) != -1
+
+
+def current_stream(device: wp.Device) -> wp.Stream | None:
+    return device.stream if is_cuda(device) else None
+
+
+def require_resolved(device: object) -> None:
+    if not is_real(device) and (device is None or isinstance(device, str | int) or _is_torch_device(device)):
+        raise TypeError(
+            f"Expected a resolved Warp device, found {device!r}. Call resolve_device(...) once and pass its result, "
+            "or pass the mixin's self.warp_device."
+        )
+
+
+def begin_hand_off(device: wp.Device) -> wp.Stream | None:
+    """Check that a hand-off may happen on ``device`` now, and return its current stream."""
+    if not is_real(device):
+        require_resolved(device)
+        return current_stream(device)
+    if device.is_capturing:
+        raise RuntimeError(
+            f"Expected to hand data over outside a graph capture, found {device} capturing. ovrtx and ovstage calls "
+            "cannot be captured: capture only the Warp work (ovrtx_device.graphs does) and hand over afterwards."
+        )
+    return current_stream(device)
+
+
+def stream_after(device: wp.Device, earlier: wp.Stream | None) -> wp.Stream | None:
+    """The stream current now, first ordered behind ``earlier`` if that is another one. Does not block."""
+    stream = current_stream(device)
+    if stream is not earlier and stream is not None and earlier is not None and is_real(device):
+        stream.wait_stream(earlier)
+    return stream
+
+
+def finish_stream(device: wp.Device, stream: wp.Stream | None) -> None:
+    """Block until the work queued on ``stream`` is done."""
+    if stream is not None and is_real(device):
+        wp.synchronize_stream(stream)
+
+
+def require_on(device: wp.Device, found: wp.Device, what: str, fix: str | None = None) -> None:
+    """The one device check. Compares by identity, because ``==`` on two devices creates a context on each."""
+    if found is not device and is_real(device) and is_real(found):
+        fix = fix or f"Allocate it with device='{device}'; without one, Warp uses its default device."
+        raise DeviceMismatchError(f"Expected {what} on {device}, found it on {found}. {fix}")
+
+
+def _is_torch_device(device: object) -> bool:
+    return type(device).__module__ == "torch" and type(device).__name__ == "device"
+
+
+def _warp_name(device: Any) -> Any:
+    """What to ask ``wp.get_device`` for. A bare "cuda" stays bare, so that Warp answers and nothing is parsed."""
+    if _is_torch_device(device):
+        device = str(device)
+    if isinstance(device, str):
+        text = device.strip().lower()
+        if index := re.fullmatch(r"(?:cuda\s*:\s*)?([0-9]+)", text):
+            return f"cuda:{int(index[1])}"
+        if uuid := _UUID.fullmatch(text):
+            return _with_uuid(device, (uuid[1] or uuid[2]).replace("-", ""))
+        return {"cuda": "cuda", "cpu": "cpu", "cpu:0": "cpu"}.get(text, device)
+    if hasattr(device, "ordinal"):
+        return device
+    if hasattr(device, "__index__") and not isinstance(device, bool):
+        return f"cuda:{operator.index(device)}"
+    why = " None could mean GPU 0 or the CPU, so name the one you want." if device is None else ""
+    raise TypeError(f"Expected {_FORMS}; found {device!r}.{why}")
+
+
+def _with_uuid(typed: str, digits: str) -> wp.Device:
+    gpus = [gpu for gpu in wp.get_cuda_devices() if gpu.is_primary]
+    matches = [gpu for gpu in gpus if gpu.uuid[4:].replace("-", "").startswith(digits)]
+    if len(matches) != 1:
+        raise ValueError(f"Expected one GPU with the UUID {typed!r}, found {len(matches)}. {_what_exists()}")
+    return matches[0]
+
+
+def _what_exists() -> str:
+    gpus = wp.get_cuda_devices()
+    listed = ", ".join(["cpu", *(f"{gpu} ({gpu.name}, {gpu.uuid})" for gpu in gpus)])
+    parts = [f"Warp has: {listed}."]
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if mask is not None:
+        parts.append(f"CUDA_VISIBLE_DEVICES={mask!r} hides the GPUs that it leaves out and numbers the rest from 0.")
+    if not gpus:
+        parts.append(f"{_why_no_cuda()} `ovrtx-device doctor` says more.")
+    parts.append(f"Pass {_FORMS}.")
+    return " ".join(parts)
+
+
+def _why_no_cuda() -> str:
+    driver, toolkit = wp.get_cuda_driver_version(), wp.get_cuda_toolkit_version()
+    if not toolkit:
+        return "This build of Warp has no CUDA support."
+    if not driver:
+        return "No working NVIDIA driver was found."
+    if driver[0] < toolkit[0]:
+        return f"This Warp needs a CUDA {toolkit[0]} driver, and the installed one supports {driver[0]}.{driver[1]}."
+    return "The NVIDIA driver shows this process no GPU."

@@ -1,0 +1,1 @@
+"""Test tools for renderers built on Warp, ovrtx and ovstage."""
