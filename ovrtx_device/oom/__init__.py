@@ -1,0 +1,46 @@
+"""A report at the first out-of-memory error, made while the evidence is still there."""
+
+import contextlib as _contextlib
+import os as _os
+import pathlib as _pathlib
+
+from ovrtx_device.oom import _recorder
+
+__all__ = ["report_first_oom"]
+
+
+def report_first_oom(
+    directory: str | _os.PathLike[str], *, label: str | None = None
+) -> "_contextlib.AbstractContextManager[None, None]":
+    """Write a report, as text and JSON, if this process's first allocation failure leaves the ``with`` block.
+
+    The exception goes on unchanged, with a note that gives the verdict and the path. Later failures get a note that
+    points to the first report. Making the report blocks for under 5 s, allocates no GPU memory, waits for no stream
+    and leaves the current CUDA context alone. Blocks may be nested, and used on any thread.
+
+    Args:
+        directory: Where the two files go. It is made only when there is something to write.
+        label: What the block is doing, such as ``"frame 120"``. Under pytest, the default is the current test.
+
+    Raises:
+        TypeError: ``directory`` is not a path.
+        ValueError: ``directory`` is empty.
+    """
+    if not isinstance(directory, str | _os.PathLike):
+        raise TypeError(f'Expected a folder for the report, found {directory!r}. Pass a path, such as "oom-reports".')
+    if directory == "":
+        raise ValueError('Expected a folder for the report, found an empty string. Pass "." for the current folder.')
+    return _Watch(_pathlib.Path(_os.path.expanduser(directory)).absolute(), label)
+
+
+class _Watch:
+    # Not a generator: contextlib.contextmanager would assign to the exception's __traceback__.
+    def __init__(self, directory: _pathlib.Path, label: str | None) -> None:
+        self._directory, self._label = directory, label
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not isinstance(error, KeyboardInterrupt):
+            _recorder.PROCESS.see(error, self._directory, self._label)

@@ -1,0 +1,84 @@
+"""One round of probes under a deadline. A probe that fails or hangs costs only its own answers."""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ovrtx_device.oom import _cards, _cuda, _host
+from ovrtx_device.oom._failure import Failure, message_of
+
+_PROBE_SECONDS = 3.0
+
+
+@dataclass
+class Evidence:
+    failure: Failure
+    pid: int = field(default_factory=os.getpid)
+    gpu: _cuda.Gpu = field(default_factory=_cuda.Gpu)
+    cards: list[_cards.Card] = field(default_factory=list)
+    host: _host.Host = field(default_factory=_host.Host)
+    unanswered: dict[str, str] = field(default_factory=dict)  # why, by probe
+
+    @property
+    def card(self) -> _cards.Card | None:
+        """The failing GPU among the machine's. Only the UUID joins them: CUDA and NVML number GPUs differently."""
+        return next((card for card in self.cards if card.uuid.lower() == (self.gpu.uuid or "").lower()), None)
+
+
+def gather(failure: Failure) -> Evidence:
+    deadline = time.monotonic() + _PROBE_SECONDS
+    evidence = Evidence(failure, gpu=_cuda.Gpu(ordinal=failure.ordinal))
+    drivers: list[_cuda.Driver] = []
+
+    def attempt(name: str, probe: Callable[[], object]) -> bool:
+        evidence.unanswered[name] = f"no answer in {_PROBE_SECONDS:g} s"
+        try:
+            probe()
+        except Exception as error:
+            evidence.unanswered[name] = f"{type(error).__name__}: {message_of(error)}"
+            return False
+        del evidence.unanswered[name]
+        return True
+
+    def start(name: str, probe: Callable[[], object]) -> Callable[[], None]:
+        """Run a probe on a daemon thread, which a hung driver cannot make the process wait for. Returns the wait."""
+        thread = threading.Thread(target=probe, name=f"ovrtx_device.oom {name}", daemon=True)
+        started = attempt(f"thread for {name}", thread.start)
+        return lambda: thread.join(max(deadline - time.monotonic(), 0)) if started else None
+
+    def ask_cards() -> None:
+        if not attempt("nvml", lambda: _cards.ask_nvml(evidence.cards)) and not evidence.cards:
+            attempt("nvidia-smi", lambda: _cards.ask_nvidia_smi(evidence.cards, deadline))
+
+    def load_driver() -> None:
+        if not attempt("cuda-bindings", lambda: drivers.append(_cuda.Driver(evidence.gpu))):
+            attempt("warp", lambda: _cuda.ask_warp(evidence.gpu))
+
+    def ask_driver() -> None:
+        if not attempt("cuda-bindings", drivers[0].read_gpu) and evidence.gpu.free_bytes is None:
+            attempt("warp", lambda: _cuda.ask_warp(evidence.gpu))
+
+    # The host comes first and needs no thread: a process that is out of address space cannot start one.
+    attempt("host", lambda: _host.ask_host(evidence.host))
+    wait_for_cards = start("cards", ask_cards)
+    start("driver", load_driver)()
+    if drivers:
+        attempt("current context", drivers[0].read_current_context)
+        start("driver", ask_driver)()
+    wait_for_cards()
+    return _frozen(evidence)
+
+
+def _frozen(evidence: Evidence) -> Evidence:
+    """A copy that a late probe can no longer change."""
+    while True:
+        try:
+            return copy.deepcopy(evidence)
+        except RuntimeError as error:
+            if "during iteration" not in str(error):
+                raise

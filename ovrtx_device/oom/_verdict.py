@@ -1,0 +1,127 @@
+"""From the evidence to a verdict, claiming no more than was measured."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ovrtx_device.oom._evidence import Evidence
+from ovrtx_device.oom._failure import in_units
+
+_ROUNDING = 64 * 1024**2  # allocators round a request up, and the driver keeps the last few pages
+_NEARLY_NONE = 256 * 1024**2  # where the size asked for is not known
+_CONTEXT = 1024**3  # an allowance for a context and its loaded kernels, which no allocator counts
+
+
+@dataclass(frozen=True)
+class Verdict:
+    code: str
+    summary: str
+
+
+def judge(evidence: Evidence) -> Verdict:
+    failure, gpu, card = evidence.failure, evidence.gpu, evidence.card
+    asked = failure.requested_bytes
+    if failure.memory == "host":
+        return _host_memory(evidence)
+
+    free, total = gpu.free_bytes, gpu.total_bytes
+    if free is None and card is not None:
+        free, total = card.free_bytes, total or card.total_bytes
+    if asked is not None and total is not None and asked > total:
+        return Verdict(
+            "request_too_large",
+            f"The request exceeds the card: {in_units(asked)} asked of a GPU that has {in_units(total)} in all. "
+            "Check the shape and dtype of the array.",
+        )
+    faults = [error for error in gpu.errors.values() if "ILLEGAL" in error or "LAUNCH_FAILED" in error]
+    if faults:
+        return Verdict("unknown", f"The CUDA context is broken ({faults[0]}). Look for a kernel that failed earlier.")
+    if free is None or total is None:
+        return _with_room(evidence, None)
+    if free >= (_NEARLY_NONE if asked is None else asked + _ROUNDING):
+        return _with_room(evidence, free)
+    if asked is not None and total - free <= min(_CONTEXT, total // 4):
+        return Verdict(
+            "request_too_large",
+            f"The request exceeds the card: {in_units(asked)} asked of a nearly empty GPU that can give "
+            f"{in_units(free)}. Check the shape and dtype of the array.",
+        )
+    return _who_filled(evidence, free, total - free)
+
+
+def _host_memory(evidence: Evidence) -> Verdict:
+    host, asked = evidence.host, evidence.failure.requested_bytes
+    request = "" if asked is None else f"{in_units(asked)} asked, "
+    limit = host.address_space_limit_bytes
+    limited = "" if limit is None else f" {_address_space(evidence)}"
+    return Verdict("host_memory", f"Host memory ran out: {request}{in_units(host.available_bytes)} available.{limited}")
+
+
+def _address_space(evidence: Evidence) -> str:
+    used, limit = evidence.host.address_space_bytes, evidence.host.address_space_limit_bytes
+    return f"This process uses {in_units(used)} of an address space limited to {in_units(limit)}."
+
+
+def _with_room(evidence: Evidence, free: int | None) -> Verdict:
+    """The card is not known to be full."""
+    failure, host = evidence.failure, evidence.host
+    if host.available_bytes is not None and host.available_bytes < _NEARLY_NONE:
+        return _host_memory(evidence)
+
+    signs = [
+        f"{function} answers {error}."
+        for function, error in evidence.gpu.errors.items()
+        if "MemPool" in function and "OUT_OF_MEMORY" in error
+    ]
+    if host.address_space_limit_bytes is not None and host.address_space_bytes is not None:
+        # A CUDA pool reserves addresses on the scale of the whole card, however little is asked of it.
+        wanted = max(failure.requested_bytes or 0, evidence.gpu.total_bytes or 0, _NEARLY_NONE)
+        if host.address_space_limit_bytes - host.address_space_bytes < 2 * wanted:
+            signs.append(_address_space(evidence))
+    if host.mappings and host.mappings_limit and host.mappings > 0.99 * host.mappings_limit:
+        signs.append(f"This process has {host.mappings} memory mappings of {host.mappings_limit} allowed.")
+
+    if free is None:
+        return Verdict("unknown", " ".join(["The cause is unknown: the GPU's free memory could not be read.", *signs]))
+    if signs or (failure.requested_bytes is not None and failure.memory == "gpu"):
+        request = "" if failure.requested_bytes is None else f" and {in_units(failure.requested_bytes)} was asked"
+        hint = "Check for a limit on the pool or the allocator, or for memory that was freed just after the failure."
+        opening = f"Memory is free, so the pool or the address space failed: {in_units(free)} is free{request}."
+        return Verdict("pool_or_address_space", " ".join([opening, *(signs or [hint])]))
+    return Verdict(
+        "unknown",
+        f"The cause is unknown: the GPU has {in_units(free)} free, and the error does not say how much of which "
+        "memory was asked for.",
+    )
+
+
+def _who_filled(evidence: Evidence, free: int, used: int) -> Verdict:
+    gpu = evidence.gpu
+    processes = evidence.card.processes if evidence.card else []
+    state = f"of the {in_units(used)} in use, and {in_units(free)} is free"
+
+    # In a container the list may be empty or show the host's process ids, so it counts only if it has ours.
+    listed = next((process.used_bytes for process in processes if process.pid == evidence.pid), None)
+    pools = {pool.handle: pool.reserved_bytes or pool.used_bytes or 0 for pool in gpu.pools.values()}
+    own = max(listed or 0, sum(pools.values()) + (gpu.torch_bytes or 0), gpu.mapped_bytes or 0)
+    if 2 * own >= used:
+        return Verdict("this_process", f"This process filled the card: it holds {in_units(min(own, used))} {state}.")
+
+    if listed:
+        others = [process for process in processes if process.pid != evidence.pid and process.used_bytes]
+        largest = max(others, key=lambda process: process.used_bytes or 0, default=None)
+        culprit = f" The largest other is pid {largest.pid}, with {in_units(largest.used_bytes)}." if largest else ""
+        return Verdict(
+            "other_process", f"Another process filled the card: this one holds {in_units(own)} {state}.{culprit}"
+        )
+    measured = gpu.mapped_bytes is not None or gpu.has_context is False
+    if measured and not evidence.host.graphics_loaded and 2 * own + _CONTEXT < used:
+        return Verdict(
+            "other_process",
+            f"Another process filled the card: this one's CUDA allocations come to about {in_units(own)} {state}.",
+        )
+    return Verdict(
+        "unknown",
+        f"The card is full, but who filled it is unknown: this process is known to hold {in_units(own)} {state}. "
+        "The rest may be another process's, or this one's through Vulkan, OpenGL or another allocator.",
+    )
