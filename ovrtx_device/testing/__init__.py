@@ -1,1 +1,6 @@
-"""Test tools for renderers built on Warp, ovrtx and ovstage."""
+"""Test a renderer without a GPU: simulated GPUs, and doubles for ovrtx and ovstage. None of it needs pytest."""
+
+from ovrtx_device.testing._reports import SimulationError
+from ovrtx_device.testing._simulation import SimulatedGpus, simulated_gpus
+
+__all__ = ["SimulatedGpus", "SimulationError", "simulated_gpus"]
