@@ -1,6 +1,21 @@
 """One GPU, the right stream: hand-offs between Warp, ovrtx and ovstage."""
 
+from ovrtx_device._buffers import BufferedBinding
 from ovrtx_device._device import resolve_device, stream_handle
 from ovrtx_device._errors import DeviceMismatchError
+from ovrtx_device._mixin import WarpDeviceMixin
+from ovrtx_device._reads import map_render_var_for_warp_reads
+from ovrtx_device._tiles import split_tiles
+from ovrtx_device._writes import map_attribute_for_warp_writes, write_attribute_from_warp
 
-__all__ = ["DeviceMismatchError", "resolve_device", "stream_handle"]
+__all__ = [
+    "BufferedBinding",
+    "DeviceMismatchError",
+    "WarpDeviceMixin",
+    "map_attribute_for_warp_writes",
+    "map_render_var_for_warp_reads",
+    "resolve_device",
+    "split_tiles",
+    "stream_handle",
+    "write_attribute_from_warp",
+]

@@ -89,7 +89,7 @@ def begin_hand_off(device: wp.Device) -> wp.Stream | None:
         return current_stream(device)
     if device.is_capturing:
         raise RuntimeError(
-            f"Expected to hand data over outside a graph capture, found {device} capturing. ovrtx and ovstage calls "
+            f"Expected to be called outside a graph capture, found {device} capturing. ovrtx and ovstage calls "
             "cannot be captured: capture only the Warp work (ovrtx_device.graphs does) and hand over afterwards."
         )
     return current_stream(device)
@@ -111,9 +111,23 @@ def finish_stream(device: wp.Device, stream: wp.Stream | None) -> None:
 
 def require_on(device: wp.Device, found: wp.Device, what: str, fix: str | None = None) -> None:
     """The one device check. Compares by identity, because ``==`` on two devices creates a context on each."""
-    if found is not device and is_real(device) and is_real(found):
+    if found is device:
+        return
+    if is_real(device) != is_real(found):
+        return  # a stand-in GPU's tensors are real CPU arrays
+    if is_real(device) or getattr(found, "ordinal", None) != getattr(device, "ordinal", None):
         fix = fix or f"Allocate it with device='{device}'; without one, Warp uses its default device."
         raise DeviceMismatchError(f"Expected {what} on {device}, found it on {found}. {fix}")
+
+
+def memory_of(device: wp.Device) -> wp.Device:
+    """Where to allocate for ``device``: itself, or the CPU for a stand-in, which has no memory."""
+    return device if is_real(device) else wp.get_devices()[0]
+
+
+def is_bare_cuda(device: object) -> bool:
+    """Whether ``device`` asks for a GPU without saying which."""
+    return (isinstance(device, str) or _is_torch_device(device)) and str(device).strip().lower() == "cuda"
 
 
 def _is_torch_device(device: object) -> bool:

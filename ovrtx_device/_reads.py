@@ -1,0 +1,96 @@
+"""Reading what the renderer drew."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
+
+import warp as wp
+
+from ovrtx_device import _ovrtx
+from ovrtx_device._arrays import Lease, element, import_tensor
+from ovrtx_device._device import begin_hand_off, handle_of
+from ovrtx_device._errors import clean_up_after, run_all
+from ovrtx_device._writes import unmap
+
+_DRAWN_ELSEWHERE = (
+    "Author `uint[] deviceIds` on the RenderProduct from self.device_ids before the scene is loaded, "
+    "and create the renderer with active_cuda_gpus=self.active_cuda_gpus."
+)
+
+
+class RenderVar(Protocol):
+    def map(self, *args: Any, **options: Any) -> Any: ...
+
+
+@contextlib.contextmanager
+def map_render_var_for_warp_reads(
+    render_var: RenderVar,
+    device: wp.Device,
+    dtype: Any = None,
+    *,
+    tensor: str | Sequence[str] | None = None,
+    host_wait: bool | None = None,
+) -> Iterator[Any]:
+    """Yield a render output as an array on ``device``, ready for the current stream, and release it afterwards.
+
+    The release waits for the streams that are current at the start and at the end of the block, also if the block
+    raises. Queue every read inside the block, and write nothing: the memory is the renderer's.
+
+    Args:
+        render_var: One of ``frame.render_vars``. Keep the step's result alive until the block has begun.
+        device: The resolved Warp device.
+        dtype: The Warp type of the array, such as ``wp.vec4ub``. By default, the output's own scalars.
+        tensor: For an output with several tensors, the name of one; or a list of names, for a tuple of arrays.
+        host_wait: ``True`` blocks the host until the render is done; ``False`` makes the stream wait instead. The
+            default is ``True`` on Linux, where a waiting CUDA stream slows the renderer's Vulkan work.
+
+    Raises:
+        DeviceMismatchError: The output was drawn on another GPU.
+    """
+    entered = begin_hand_off(device)
+    if dtype is not None:
+        element(dtype)
+    if host_wait is None:
+        host_wait = sys.platform.startswith("linux")
+    if entered is None:
+        mapped = render_var.map(device=_ovrtx.memory_kind(cuda=False))
+    else:
+        sync_stream = 0 if host_wait else handle_of(entered)  # this 0 does mean "no fence": the host waits instead
+        mapped = render_var.map(device=_ovrtx.memory_kind(cuda=True), sync_stream=sync_stream)
+
+    # ovrtx's mapping enters as itself. Stand-ins may instead have no `with`, or enter as something with no unmap.
+    mapping = mapped.__enter__() if hasattr(mapped, "__enter__") else mapped
+    arrays: list[wp.array] = []
+
+    def release() -> None:
+        stream = unmap(mapping, device, entered) if hasattr(mapping, "unmap") else None
+        for array in arrays:  # ovrtx uses the stream only when the last view dies
+            if isinstance(lease := getattr(array, "_ref", None), Lease):
+                lease.stream = stream
+
+    steps = [release] if mapping is mapped else [release, lambda: mapped.__exit__(None, None, None)]
+    try:
+        if host_wait and entered is not None:
+            mapping.wait()
+        sources = _select(mapping, tensor)
+        arrays += (import_tensor(source, device, dtype, "the render output", _DRAWN_ELSEWHERE) for source in sources)
+        yield arrays[0] if tensor is None or isinstance(tensor, str) else tuple(arrays)
+    except BaseException as error:
+        clean_up_after(error, *steps)
+        raise
+    run_all(steps)
+
+
+def _select(mapping: Any, tensor: str | Sequence[str] | None) -> list[Any]:
+    held = list(mapping.keys()) if hasattr(type(mapping), "keys") else []
+    if tensor is None:
+        if len(held) > 1:
+            raise ValueError(f"Expected an output with one tensor, found {held}. Choose with tensor=.")
+        return [mapping]
+    names = [tensor] if isinstance(tensor, str) else list(tensor)
+    if held and (unknown := [name for name in names if name not in held]):
+        raise ValueError(f"Expected tensor= to name some of {held}, found {unknown}.")
+    return [mapping[name] for name in names]

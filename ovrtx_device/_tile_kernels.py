@@ -1,0 +1,86 @@
+"""The kernels of ``split_tiles``, in a Warp module of their own. Each thread owns one (camera, y, x) of the target."""
+
+# mypy: disable-error-code="untyped-decorator, empty-body"
+
+from typing import Any
+
+import warp as wp
+
+wp.set_module_options({"enable_backward": False})
+
+# Warp's vectors are aligned to their scalars, so by itself it would move a vec4ui as four separate words.
+_LOAD = """
+const auto* from = &wp::index(image, y, x);
+#if defined(__CUDA_ARCH__)
+wp::vec_t<4, wp::uint32> v;
+asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3]) : "l"(from));
+return v;
+#else
+return *from;
+#endif
+"""
+_STORE = """
+auto* to = &wp::index(out, camera, y, x);
+#if defined(__CUDA_ARCH__)
+asm volatile("st.global.v4.u32 [%4], {%0, %1, %2, %3};" :: "r"(v[0]), "r"(v[1]), "r"(v[2]), "r"(v[3]), "l"(to));
+#else
+*to = v;
+#endif
+"""
+
+
+@wp.func_native(_LOAD)
+def _load(image: wp.array2d[wp.vec4ui], y: int, x: int) -> wp.vec4ui: ...
+
+
+@wp.func_native(_STORE)
+def _store(out: wp.array3d[wp.vec4ui], camera: int, y: int, x: int, v: wp.vec4ui) -> None: ...
+
+
+@wp.kernel
+def _copy_wide_rows(image: wp.array2d[wp.vec4ui], columns: int, out: wp.array3d[wp.vec4ui]) -> None:
+    camera, y, x = wp.tid()
+    words = _load(image, camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x)
+    _store(out, camera, y, x, words)
+
+
+@wp.kernel
+def _copy_rows(image: wp.array2d[Any], columns: int, out: wp.array3d[Any]) -> None:
+    camera, y, x = wp.tid()
+    out[camera, y, x] = image[camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x]
+
+
+@wp.kernel
+def drop_alpha(image: wp.array2d[wp.vec4ui], columns: int, out: wp.array3d[wp.vec3ui]) -> None:
+    """Four RGBA8 pixels in, twelve bytes of RGB out."""
+    camera, y, x = wp.tid()
+    p = _load(image, camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x)
+    rgb = wp.uint32(0xFFFFFF)
+    out[camera, y, x] = wp.vec3ui(
+        (p[0] & rgb) | (p[1] << wp.uint32(24)),
+        ((p[1] & rgb) >> wp.uint32(8)) | (p[2] << wp.uint32(16)),
+        ((p[2] & rgb) >> wp.uint32(16)) | (p[3] << wp.uint32(8)),
+    )
+
+
+@wp.kernel
+def _copy_channels(image: wp.array3d[Any], columns: int, out: wp.array4d[Any]) -> None:
+    camera, y, x = wp.tid()
+    row, column = camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x
+    for channel in range(out.shape[3]):
+        out[camera, y, x, channel] = out.dtype(image[row, column, channel])
+
+
+def _rows_of(word: Any) -> Any:
+    return wp.overload(_copy_rows, [wp.array2d[word], int, wp.array3d[word]])
+
+
+def _channels_of(read: Any, written: Any) -> Any:
+    return wp.overload(_copy_channels, [wp.array3d[read], int, wp.array4d[written]])
+
+
+_SCALARS = {1: wp.uint8, 2: wp.uint16, 4: wp.uint32, 8: wp.uint64}
+WORDS = {**_SCALARS, 16: wp.vec4ui}  # by size in bytes
+COPY_ROWS = {16: _copy_wide_rows} | {size: _rows_of(word) for size, word in _SCALARS.items()}
+COPY_CHANNELS = {size: _channels_of(word, word) for size, word in _SCALARS.items()}
+widen_channels = _channels_of(wp.float16, wp.float32)
