@@ -66,11 +66,12 @@ def warp_runtime() -> Any:
 
 def find_failure(error: BaseException) -> Failure | None:
     """The allocation failure in ``error`` or behind it; of several, the first that gives a size."""
-    failures = filter(None, map(_recognise, chain(error)))
+    failures = filter(None, map(recognise, chain(error)))
     return min(failures, key=lambda failure: failure.requested_bytes is None, default=None)
 
 
-def _recognise(error: BaseException) -> Failure | None:
+def recognise(error: BaseException) -> Failure | None:
+    """The allocation failure that ``error`` itself is, whatever lies behind it."""
     kind, message = type(error), message_of(error)
     name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
     classes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}

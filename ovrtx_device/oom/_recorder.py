@@ -63,6 +63,12 @@ class Recorder:
         self._tried = False
         self.report: Report | None = None
 
+    def adopt(self, report: Report) -> None:
+        """Take another recorder's report as the first, unless there has been a first already."""
+        with self._lock:
+            if not self._tried:
+                self._tried, self.report = True, report
+
     def see(self, error: BaseException, directory: Path, label: object) -> None:
         """If ``error`` is an allocation failure, report it or point it to the earlier report. Never raises."""
         with contextlib.suppress(Exception):

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Generator
+
 import pytest
 
-from ovrtx_device.testing import _plugin_needs
+from ovrtx_device.testing import _plugin_needs, _plugin_oom, _plugin_skips
+
+__all__: list[str] = []
+
+_OOM = pytest.StashKey[_plugin_oom.OomReports]()
+_UNMET = pytest.StashKey[_plugin_needs.Unmet]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -12,15 +19,59 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     for need in _plugin_needs.NEEDS:
         spellings = dict.fromkeys([need.option, f"--require-{need.marker}"])
         group.addoption(*spellings, action="store_true", help=f"fail tests marked {need.marker} instead of skipping")
+    group.addoption("--oom-report-dir", metavar="DIR", help="where out-of-memory reports go (rootdir/oom-reports)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     for need in _plugin_needs.NEEDS:
         config.addinivalue_line("markers", f"{need.marker}: needs {need.what}; skipped only if known to be absent")
+    config.stash[_OOM] = _plugin_oom.OomReports(config)
+    config.pluginmanager.register(config.stash[_OOM])
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    """Runs after pytest has honoured the test's own skip marks, and before any of its fixtures."""
     if unmet := _plugin_needs.unmet_need(item):
+        item.stash[_UNMET] = unmet
         if unmet.fails:
             pytest.fail(unmet.message, pytrace=False)
         pytest.skip(unmet.message)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    oom, errors = item.config.stash[_OOM], []
+    if call.excinfo:
+        errors.append(call.excinfo.value)
+        oom.see(errors[-1], item.nodeid, call.when)
+    report = yield
+    if call.excinfo and not any(call.excinfo.value is error for error in errors):  # unittest's arrive only now
+        errors.append(call.excinfo.value)
+        oom.see(errors[-1], item.nodeid, call.when)
+    oom.attach(report)
+    _plugin_skips.expose_compile_error(item.config, report, errors)
+    if call.when == "setup" and (unmet := item.stash.get(_UNMET, None)):
+        if unmet.fails:
+            _plugin_skips.fail(report, unmet.message)  # even under an xfail mark
+        else:
+            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, unmet.message)  # not this file's line
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report(
+    collector: pytest.Collector,
+) -> Generator[None, pytest.CollectReport, pytest.CollectReport]:
+    report = yield
+    if excinfo := getattr(getattr(report, "call", None), "excinfo", None):
+        oom = collector.config.stash[_OOM]
+        oom.see(excinfo.value, collector.nodeid, "collection")
+        oom.attach(report)
+        _plugin_skips.expose_compile_error(collector.config, report, [excinfo.value])
+    return report
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    _plugin_skips.summarise_not_run(terminalreporter)
