@@ -1,0 +1,7 @@
+"""One physical GPU across CUDA, NVML, EGL and Vulkan, which each number GPUs in their own way."""
+
+from ovrtx_device.gpus._environment import graphics_environment
+from ovrtx_device.gpus._gl_context import check_gl_context
+from ovrtx_device.gpus._identity import Gpu, identify
+
+__all__ = ["Gpu", "check_gl_context", "graphics_environment", "identify"]

@@ -1,0 +1,119 @@
+"""Ask each library for its list of GPUs, in a process of its own.
+
+A driver that hangs or crashes then costs one answer, and none is loaded into the caller's process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+LABELS = {"cuda": "CUDA", "nvml": "NVML", "egl": "EGL", "vulkan": "Vulkan", "warp": "Warp"}
+APIS = ("cuda", "nvml", "egl", "vulkan")
+
+_PROBES = Path(__file__).with_name("_probes")
+_VERBS = {"unavailable": "could not be loaded", "failed": "failed", "crashed": "crashed", "timeout": "did not answer"}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One device in one library's list."""
+
+    index: int
+    name: str = ""
+    uuid: str | None = None  # as uuid_text spells it
+    pci: str | None = None  # as pci_text spells it
+    memory: int | None = None
+    parent: str | None = None  # NVML: the UUID of the GPU that holds this MIG instance
+    cuda: int | None = None  # EGL, where there is no UUID: the device's CUDA ordinal
+    software: bool = False
+    nvidia: bool = True  # driven by NVIDIA's driver; Mesa lists NVIDIA cards that it cannot drive
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One library's answer."""
+
+    entries: tuple[Entry, ...] = ()
+    version: str | None = None
+    status: Literal["ok", "unavailable", "failed", "crashed", "timeout"] = "ok"
+    detail: str | None = None
+
+
+Survey = Mapping[str, Listing]
+
+
+def survey(names: Sequence[str], timeout: float = 60.0) -> dict[str, Listing]:
+    """Run the named probes side by side, for ``timeout`` seconds at most. A probe's failure is part of the result."""
+    deadline = time.monotonic() + timeout
+    with ThreadPoolExecutor(len(names)) as pool:
+        return dict(zip(names, pool.map(lambda name: _ask(name, deadline, timeout), names), strict=True))
+
+
+def trouble(name: str, listing: Listing) -> str:
+    """A sentence on a listing whose status is not "ok"."""
+    return f"{LABELS[name]} {_VERBS[listing.status]}: {listing.detail}."
+
+
+def uuid_text(text: str | None) -> str | None:
+    """Any library's spelling of a UUID, as Warp spells it."""
+    digits = re.sub(r"^(gpu|mig)|-", "", (text or "").lower())
+    return f"GPU-{uuid.UUID(digits)}" if re.fullmatch(r"[0-9a-f]{32}", digits) else None
+
+
+def pci_text(text: str | None) -> str | None:
+    """Any library's spelling of a PCI address, as ``lspci -D`` spells it. Warp leaves the function out."""
+    parts = re.fullmatch(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?", (text or "").lower())
+    return f"{int(parts[1], 16):04x}:{parts[2]}{parts[3] or '.0'}" if parts else None
+
+
+def listing_from(answer: Mapping[str, Any]) -> Listing:
+    spellings = {"uuid": uuid_text, "parent": uuid_text, "pci": pci_text}
+    entries = [
+        Entry(**(raw | {key: spell(raw.get(key)) for key, spell in spellings.items()}))
+        for raw in answer.get("entries", ())
+    ]
+    return Listing(**{**answer, "entries": tuple(entries)})
+
+
+def _ask(name: str, deadline: float, timeout: float) -> Listing:
+    if not sys.executable or getattr(sys, "frozen", False):
+        return Listing(status="failed", detail="this program has no Python interpreter to ask it with")
+    # -S skips site's start-up work: the child is given this process's search path instead.
+    command = [sys.executable, "-S", "-P", *map(str, (_PROBES / "_child.py", _PROBES / f"{name}.py", *sys.path))]
+    try:
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    except OSError as error:
+        return Listing(status="failed", detail=f"its probe could not be started ({error})")
+    try:
+        output, errors = child.communicate(timeout=max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired as late:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in the kernel outlives a kill
+            child.communicate(timeout=0.1)
+        return _parse(late.stdout) or Listing(status="timeout", detail=f"stopped after {timeout:g} s")
+    return _parse(output) or Listing(status="crashed", detail=_last_words(child.returncode, errors))
+
+
+def _parse(output: bytes | None) -> Listing | None:
+    try:
+        return listing_from(json.loads(output or b""))
+    except ValueError:
+        return None
+
+
+def _last_words(status: int, errors: bytes) -> str:
+    cause = (signal.strsignal(-status) if status < 0 else None) or f"exit status {status}"
+    lines = errors.decode(errors="replace").strip().splitlines()
+    return f"{cause}, after {lines[-1][:200]!r}" if lines else cause
