@@ -1,0 +1,123 @@
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+from ovrtx_device import DeviceMismatchError, gpus
+from ovrtx_device.gpus import _gl_context
+from tests.gpus.hosts import SOFTWARE, Card, answers, device, with_mig
+
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+PINNED = {
+    "PYGLET_HEADLESS": "1",
+    "PYGLET_HEADLESS_DEVICE": "2",
+    "MUJOCO_GL": "egl",
+    "MUJOCO_EGL_DEVICE_ID": "2",
+    "PYOPENGL_PLATFORM": "egl",
+    "EGL_DEVICE_ID": "2",
+}
+CROSSED = answers(cuda=[0, 1], egl=[SOFTWARE, 1, 0])
+
+
+@pytest.fixture(autouse=True)
+def no_gl_library_yet(monkeypatch):
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("pyglet", "mujoco", "dm_control", "OpenGL"):
+            monkeypatch.delitem(sys.modules, name)
+    for name in PINNED:
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_the_variables_carry_the_egl_index_and_nothing_is_set(host):
+    host(CROSSED, mujoco="3.17.0", dm_control="1.0.40")
+    before = dict(os.environ)
+    assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+    assert dict(os.environ) == before
+
+
+def test_no_match_is_an_error_and_never_device_0(host):
+    host(answers(cuda=[0], egl=[SOFTWARE]))
+    with pytest.raises(RuntimeError, match=r"found no match\. NVIDIA's graphics driver did not load"):
+        gpus.graphics_environment(device(0, ordinal=0))
+
+
+@pytest.mark.parametrize(
+    ("mask", "expected"), [(None, "0"), ("0,1", "0"), ("5, 6", "0"), ("GPU-12,GPU-34", "0"), ("1,2,0", "2")]
+)
+def test_mujoco_4_is_given_a_cuda_index(host, monkeypatch, mask, expected):
+    host(answers(cuda=[0], egl=[SOFTWARE, 1, 2, 0]), mujoco="4.0.0")
+    if mask:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    variables = gpus.graphics_environment(device(0, ordinal=0))
+    assert (variables["MUJOCO_EGL_DEVICE_ID"], variables["EGL_DEVICE_ID"]) == (expected, "3")
+
+
+def test_mujoco_4_and_dm_control_are_told_apart_only_when_they_disagree(host):
+    host(CROSSED, mujoco="4.2.0", dm_control="1.0.54")
+    assert gpus.graphics_environment(device(1, ordinal=1))["MUJOCO_EGL_DEVICE_ID"] == "1"
+    with pytest.warns(RuntimeWarning, match=r"dm_control needs MUJOCO_EGL_DEVICE_ID=2 .* renderer needs 0"):
+        assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+
+
+@pytest.mark.parametrize(
+    ("module", "said"),
+    [
+        ("mujoco", "MuJoCo has already read MUJOCO_GL"),
+        ("mujoco.egl", "MuJoCo has already read MUJOCO_EGL_DEVICE_ID"),
+        ("dm_control._render", "dm_control has already read MUJOCO_GL"),
+        ("dm_control._render.pyopengl.egl_renderer", "dm_control has already read MUJOCO_EGL_DEVICE_ID"),
+        ("OpenGL.platform", "PyOpenGL has already read PYOPENGL_PLATFORM"),
+    ],
+)
+def test_it_is_too_late_only_if_a_library_read_other_values(host, monkeypatch, module, said):
+    host(CROSSED)
+    monkeypatch.setitem(sys.modules, module, SimpleNamespace(EGL_DISPLAY=object()))
+    with pytest.warns(RuntimeWarning, match=f"too late .*{said}") as caught:
+        assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+    assert caught[0].filename == __file__
+    for name, value in PINNED.items():
+        monkeypatch.setenv(name, value)
+    assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+
+
+def test_the_real_pyglet_is_too_late_until_its_options_agree(host, monkeypatch):
+    host(CROSSED)
+    import pyglet
+
+    try:
+        with pytest.warns(RuntimeWarning, match="pyglet has already read"):
+            gpus.graphics_environment(device(0, ordinal=0))
+        pyglet.options["headless"], pyglet.options["headless_device"] = True, 2
+        assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+    finally:
+        del sys.modules["pyglet"]
+
+
+def on_context(monkeypatch, *numbers):
+    context = _gl_context.Context("NVIDIA Corporation", "Model X/PCIe", tuple(Card(n).uuid for n in numbers))
+    monkeypatch.setattr(_gl_context, "current_context", lambda: context)
+
+
+def test_a_context_on_a_twin_of_the_gpu_is_refused_by_uuid(monkeypatch):
+    on_context(monkeypatch, 1)
+    gpus.check_gl_context(device(1, ordinal=0))
+    with pytest.raises(DeviceMismatchError, match=f"(?s){Card(0).uuid}.*{Card(1).uuid}.*graphics_environment"):
+        gpus.check_gl_context(device(0, ordinal=1))
+
+
+def test_a_context_may_name_a_mig_instance_by_its_parent(host, monkeypatch):
+    host(with_mig(answers(cuda=[9], nvml=[0, 1]), parent=1, instance=9))
+    instance = device(9, ordinal=0, name="Model X MIG 1g.5gb")
+    on_context(monkeypatch, 1)
+    gpus.check_gl_context(instance)
+    on_context(monkeypatch, 0)
+    with pytest.raises(DeviceMismatchError):
+        gpus.check_gl_context(instance)
+
+
+def test_a_context_that_names_no_gpu_is_not_passed(monkeypatch):
+    on_context(monkeypatch)
+    with pytest.raises(RuntimeError, match="GL_EXT_memory_object"):
+        gpus.check_gl_context(device(0, ordinal=0))
