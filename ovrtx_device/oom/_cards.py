@@ -39,7 +39,7 @@ def ask_nvml(cards: list[Card]) -> None:
     def ask(function: Callable[..., Any], *arguments: object) -> Any:
         try:
             answer = function(*arguments)
-        except nvml.NVMLError:  # which queries work depends on the GPU, the system and the user's rights
+        except (nvml.NVMLError, nvml.NVMLLibraryMismatchError):  # not for this GPU, driver, system or user
             return None
         return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
 

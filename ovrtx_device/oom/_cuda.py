@@ -97,14 +97,15 @@ class Driver:
                 self.ask("cuDevicePrimaryCtxRelease", device)
 
     def _read_memory(self, device: object) -> None:
-        gpu, attribute = self.gpu, self.api.CUmemPool_attribute
+        gpu = self.gpu
+        names = ("USED_MEM_CURRENT", "RESERVED_MEM_CURRENT", "RESERVED_MEM_HIGH", "RELEASE_THRESHOLD")
+        attributes = [getattr(self.api.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}") for name in names]
         gpu.has_context = True
         if memory := self.ask("cuMemGetInfo"):
             gpu.free_bytes, gpu.total_bytes = memory
         for role, function in (("current", "cuDeviceGetMemPool"), ("default", "cuDeviceGetDefaultMemPool")):
             if (pool := self.ask(function, device)) is not None:
-                names = ("USED_MEM_CURRENT", "RESERVED_MEM_CURRENT", "RESERVED_MEM_HIGH", "RELEASE_THRESHOLD")
-                sizes = (self.ask("cuMemPoolGetAttribute", pool, attribute[f"CU_MEMPOOL_ATTR_{n}"]) for n in names)
+                sizes = (self.ask("cuMemPoolGetAttribute", pool, attribute) for attribute in attributes)
                 gpu.pools[role] = Pool(int(pool), *(None if size is None else int(size) for size in sizes))
         gpu.torch_bytes = _held_by_torch(gpu.ordinal)
         if memory:

@@ -16,6 +16,8 @@ _CUDA = re.compile(
     r"cudaErrorMemoryAllocation|CU[A-Z]+_STATUS_ALLOC_FAILED|CUDA staging allocation failed .*error=(?:2\b|out of mem)"
 )
 _TORCH_HOST = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory")
+# A queued operation that runs out of memory has the code OP_FAILED, and only its words tell.
+_OVSTAGE = re.compile(r"^OUT_OF_MEMORY\b|[Oo]ut of memory|failed to allocate|allocation failed during|bad_alloc")
 _OTHER_CAUSE = re.compile(r"illegal memory access|Failed to allocate memory during graph capture")
 _SIZE = re.compile(r"(?:allocate|allocating|Requested\s*:) (\d[\d,]*(?:\.\d*)?) (bytes|[KMGTPE]iB)|\(bytes=(\d+)")
 _ORDINAL = re.compile(r"(?:\bGPU |on device |device=)(\d+)\b")
@@ -98,7 +100,7 @@ def recognise(error: BaseException) -> Failure | None:
         return Failure(name, message, "gpu", size, int(ordinal[1]) if ordinal else None)
     if isinstance(error, MemoryError) or _TORCH_HOST.search(message):
         return Failure(name, message, "host", size)
-    if "ovstage" in libraries and re.search(r"^OUT_OF_MEMORY\b|[Oo]ut of memory|bad_alloc", message):
+    if "ovstage" in libraries and _OVSTAGE.search(message):
         return Failure(name, message, None, size)
     return None
 

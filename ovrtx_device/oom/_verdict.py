@@ -83,6 +83,15 @@ def _with_room(evidence: Evidence, free: int | None) -> Verdict:
 
     if free is None:
         return Verdict("unknown", " ".join(["The cause is unknown: the GPU's free memory could not be read.", *signs]))
+    # An array that only an unfinished expression held, such as a list comprehension, is freed as the error unwinds.
+    pools = evidence.gpu.pools.values()
+    released = max(((pool.reserved_peak_bytes or 0) - (pool.reserved_bytes or 0) for pool in pools), default=0)
+    if not signs and failure.requested_bytes is not None and free - released < failure.requested_bytes:
+        return Verdict(
+            "unknown",
+            f"The cause is unknown: {in_units(free)} is free now, but this process's pool has held "
+            f"{in_units(released)} more, so it may have filled the card and let go as the error was raised.",
+        )
     if signs or (failure.requested_bytes is not None and failure.memory == "gpu"):
         request = "" if failure.requested_bytes is None else f" and {in_units(failure.requested_bytes)} was asked"
         hint = "Check for a limit on the pool or the allocator, or for memory that was freed just after the failure."
