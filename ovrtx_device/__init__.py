@@ -4,6 +4,7 @@ from ovrtx_device._buffers import BufferedBinding
 from ovrtx_device._device import resolve_device, stream_handle
 from ovrtx_device._errors import DeviceMismatchError
 from ovrtx_device._mixin import WarpDeviceMixin
+from ovrtx_device._rank import device_for_rank
 from ovrtx_device._reads import map_render_var_for_warp_reads
 from ovrtx_device._tiles import split_tiles
 from ovrtx_device._writes import map_attribute_for_warp_writes, write_attribute_from_warp
@@ -12,6 +13,7 @@ __all__ = [
     "BufferedBinding",
     "DeviceMismatchError",
     "WarpDeviceMixin",
+    "device_for_rank",
     "map_attribute_for_warp_writes",
     "map_render_var_for_warp_reads",
     "resolve_device",

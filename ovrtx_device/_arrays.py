@@ -13,7 +13,7 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._device import current_stream, handle_of, require_on
+from ovrtx_device._device import context_for, current_stream, handle_of, require_on
 
 # (DLPack type code, bits)
 SCALARS: dict[tuple[int, int], Any] = {
@@ -67,8 +67,9 @@ def import_tensor(source: Any, device: wp.Device | None, dtype: Any, what: str, 
     found = _device_at(kind, index, device, what)
     if device is not None:
         require_on(device, found, what, fix)
-    stream = handle_of(current_stream(found))
-    capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=stream)
+    stream = current_stream(found)
+    with context_for(found, stream):
+        capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=handle_of(stream))
     lease = Lease(capsule, source)
     header = (ctypes.c_char * _DLTENSOR.size).from_address(_capsule_pointer(capsule, b"dltensor"))
     del capsule

@@ -6,6 +6,7 @@ This file is also the one seam for users' hand-made mocks. A stand-in device may
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import os
 import re
@@ -16,6 +17,7 @@ import warp as wp
 from ovrtx_device._errors import DeviceMismatchError
 
 _UUID = re.compile(r"(?:gpu-|mig-)([0-9a-f][0-9a-f-]*)|([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})")
+_NO_SCOPE = contextlib.nullcontext()
 _FORMS = '"cuda", "cuda:1", "cpu", a GPU index, a GPU UUID, or a torch or Warp device'
 
 
@@ -95,18 +97,27 @@ def begin_hand_off(device: wp.Device) -> wp.Stream | None:
     return current_stream(device)
 
 
+def context_for(device: wp.Device, stream: wp.Stream | None) -> contextlib.AbstractContextManager[Any]:
+    """A scope for passing ``stream`` on. To CUDA, "the default stream" is that of whichever GPU is current."""
+    if stream is None or stream.cuda_stream or not is_real(device):
+        return _NO_SCOPE
+    return wp.ScopedDevice(device)  # type: ignore[no-any-return]
+
+
 def stream_after(device: wp.Device, earlier: wp.Stream | None) -> wp.Stream | None:
     """The stream current now, first ordered behind ``earlier`` if that is another one. Does not block."""
     stream = current_stream(device)
     if stream is not earlier and stream is not None and earlier is not None and is_real(device):
-        stream.wait_stream(earlier)
+        with wp.ScopedDevice(device):  # either may be the default stream: see context_for
+            stream.wait_stream(earlier)
     return stream
 
 
 def finish_stream(device: wp.Device, stream: wp.Stream | None) -> None:
     """Block until the work queued on ``stream`` is done."""
     if stream is not None and is_real(device):
-        wp.synchronize_stream(stream)
+        with context_for(device, stream):
+            wp.synchronize_stream(stream)
 
 
 def require_on(device: wp.Device, found: wp.Device, what: str, fix: str | None = None) -> None:

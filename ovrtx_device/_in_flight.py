@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import warp as wp
 
-from ovrtx_device._device import is_real
+from ovrtx_device._device import context_for, is_real
 
 
 class Operation(Protocol):
@@ -78,7 +78,7 @@ def hold(device: wp.Device, stream: wp.Stream | None, things: object) -> None:
     if stream is None or not is_real(device):
         return
     ledger = _ledger(device)
-    with ledger.lock:
+    with ledger.lock, context_for(device, stream):
         event = None
         for _ in range(len(ledger.held)):
             if not ledger.held[0][0].is_complete:

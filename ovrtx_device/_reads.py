@@ -11,7 +11,7 @@ import warp as wp
 
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import Lease, element, import_tensor
-from ovrtx_device._device import begin_hand_off, handle_of
+from ovrtx_device._device import begin_hand_off, context_for, handle_of
 from ovrtx_device._errors import clean_up_after, run_all
 from ovrtx_device._writes import unmap
 
@@ -59,7 +59,8 @@ def map_render_var_for_warp_reads(
         mapped = render_var.map(device=_ovrtx.memory_kind(cuda=False))
     else:
         sync_stream = 0 if host_wait else handle_of(entered)  # this 0 does mean "no fence": the host waits instead
-        mapped = render_var.map(device=_ovrtx.memory_kind(cuda=True), sync_stream=sync_stream)
+        with context_for(device, entered):
+            mapped = render_var.map(device=_ovrtx.memory_kind(cuda=True), sync_stream=sync_stream)
 
     # ovrtx's mapping enters as itself. Stand-ins may instead have no `with`, or enter as something with no unmap.
     mapping = mapped.__enter__() if hasattr(mapped, "__enter__") else mapped

@@ -13,7 +13,15 @@ from typing import Any, Self
 import warp as wp
 
 from ovrtx_device._arrays import view_as
-from ovrtx_device._device import begin_hand_off, finish_stream, handle_of, memory_of, require_on, stream_after
+from ovrtx_device._device import (
+    begin_hand_off,
+    context_for,
+    finish_stream,
+    handle_of,
+    memory_of,
+    require_on,
+    stream_after,
+)
 from ovrtx_device._errors import clean_up_after, run_all
 from ovrtx_device._in_flight import Operation, Ticket, enrol, hold
 from ovrtx_device._rows import Row, Rows, whole_number
@@ -120,7 +128,7 @@ class Ring:
                 if self._rows.count:
                     if slot.described is None:
                         slot.described = self._describe([], (slot.buffer.ptr or 0, self._rows.total))
-                    slot.ticket = Ticket(self._submit(slot.described, handle_of(slot.stream)))
+                    self._hand_over(slot, slot.described)
                 self._turn = (self._turn + 1) % len(self._slots)
         finally:
             if mine:
@@ -141,12 +149,17 @@ class Ring:
             if len(self._descriptions) > _REMEMBERED:
                 del self._descriptions[next(iter(self._descriptions))]
             own.buffer, own.stream = arrays, stream
-            own.ticket = Ticket(self._submit(described, handle_of(stream)))
+            ticket = self._hand_over(own, described)
             try:
-                own.ticket.wait()
+                ticket.wait()
             finally:
-                hold(device, stream, (arrays, own.ticket))
+                hold(device, stream, (arrays, ticket))
             own.buffer = None
+
+    def _hand_over(self, slot: _Slot, described: Any) -> Ticket:
+        with context_for(self._device, slot.stream):
+            slot.ticket = Ticket(self._submit(described, handle_of(slot.stream)))
+        return slot.ticket
 
 
 def close_after(error: BaseException | None, close: Callable[[], None]) -> None:

@@ -10,7 +10,7 @@ import warp as wp
 
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import import_tensor, name_of, require_contiguous, scalar_layout
-from ovrtx_device._device import begin_hand_off, handle_of, stream_after
+from ovrtx_device._device import begin_hand_off, context_for, handle_of, stream_after
 from ovrtx_device._errors import clean_up_after
 from ovrtx_device._in_flight import hold
 from ovrtx_device._ring import Ring
@@ -89,7 +89,8 @@ def write_attribute_from_warp(binding: WritableBinding | Ring, data: Any, device
     _check_raw_write(binding, list(data) if listed else [data], listed, device)
     data = list(data) if isinstance(data, tuple) else data
     try:
-        binding.write(data, **_ovrtx.write_options(handle_of(stream)))
+        with context_for(device, stream):
+            binding.write(data, **_ovrtx.write_options(handle_of(stream)))
     finally:
         hold(device, stream, tuple(data) if listed else data)
 
@@ -100,7 +101,8 @@ def unmap(mapping: Any, device: wp.Device, entered: wp.Stream | None) -> wp.Stre
     if stream is None:
         mapping.unmap()
     else:
-        mapping.unmap(stream=handle_of(stream))
+        with context_for(device, stream):
+            mapping.unmap(stream=handle_of(stream))
     return stream
 
 

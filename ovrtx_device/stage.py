@@ -66,6 +66,7 @@ class StageWriter:
         self._closed = False
         self._bindings: list[StageBinding] = []
         self._sealing: list[Ticket] = []  # the writes and the seal of a commit that was not waited for
+        self._written_at: int | None = None
         self.ordinal = ordinal
         enrol(device, self)
 
@@ -120,8 +121,7 @@ class StageWriter:
         """
         with self._lock:
             self._require_idle()
-            earlier = self._sealing
-            writes = [ticket for binding in self._bindings for ticket in binding._tickets()]
+            earlier, writes = self._sealing, self._writes()
             run_all(ticket.wait for ticket in (earlier + writes if wait else earlier))
             sealed = self._ordinal
             self._ordinal += 1  # first, so that no interruption leaves it at or below the floor
@@ -135,8 +135,7 @@ class StageWriter:
         """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing."""
         with self._lock:
             self._require_idle()
-            writes = [ticket for binding in self._bindings for ticket in binding._tickets()]
-            run_all(ticket.wait for ticket in self._sealing + writes)
+            run_all(ticket.wait for ticket in self._sealing + self._writes())
 
     def close(self) -> None:
         """Wait for everything in flight and close every binding. Seals nothing, and can be repeated.
@@ -161,6 +160,17 @@ class StageWriter:
 
     def _tickets(self) -> list[Ticket]:
         return self._sealing
+
+    def _writes(self) -> list[Ticket]:
+        return [ticket for binding in self._bindings for ticket in binding._tickets()]
+
+    def _ordinal_to_write(self) -> int:
+        """ovstage may run writes of different ordinals in any order, so a frame's first waits for the last frame's."""
+        if self._written_at != self._ordinal:
+            for ticket in self._writes():
+                ticket.finish()
+            self._written_at = self._ordinal
+        return self._ordinal
 
     def _require_open(self) -> None:
         if self._closed:
@@ -232,7 +242,7 @@ class StageBinding(Ring):
         writer = self._writer
         options = self._options if stream is None else {**self._options, "cuda_stream": stream}
         operation: Operation = writer._stage.write_attribute(
-            self._query, self._attribute, ordinal=writer._ordinal, tensors=described, **options
+            self._query, self._attribute, ordinal=writer._ordinal_to_write(), tensors=described, **options
         )
         if getattr(operation, "ok", True) is False:  # refused at the door, though only a wait says why
             try:
@@ -296,5 +306,7 @@ def _checked_paths(paths: Iterable[str]) -> list[str]:
             )
     if len(set(texts)) != len(texts):
         text, times = collections.Counter(texts).most_common(1)[0]
-        raise ValueError(f"Expected each prim path once, found {text!r} {times} times. Drop the repeats and their data.")
+        raise ValueError(
+            f"Expected each prim path once, found {text!r} {times} times. Drop the repeats and their data."
+        )
     return texts

@@ -1,0 +1,26 @@
+"""The ``ovrtx-device`` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ovrtx_device.cli import demo, doctor, run
+
+__all__ = ["main"]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return its exit status. A problem that the user can fix is a message and status 2."""
+    parser = argparse.ArgumentParser(prog="ovrtx-device", description="One GPU, the right stream.")
+    commands = parser.add_subparsers(dest="subcommand", required=True)
+    modules = {"demo": demo, "doctor": doctor, "run": run}
+    for name, module in modules.items():
+        module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP))
+    args = parser.parse_args(argv)
+    try:
+        return int(modules[args.subcommand].run(args))
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"ovrtx-device {args.subcommand}:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        return 2

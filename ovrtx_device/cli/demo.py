@@ -1,0 +1,86 @@
+"""``ovrtx-device demo``: simulate, hand over, render, read back, and check what the scene store received."""
+
+from __future__ import annotations
+
+import argparse
+import importlib.util
+import os
+import statistics
+import sys
+from pathlib import Path
+
+import warp as wp
+
+from ovrtx_device import device_for_rank, resolve_device
+from ovrtx_device._rank import current_worker
+
+HELP = "Render a small Warp simulation through the hand-offs, check the result, and write a picture."
+
+_NEEDS = {"builtin": [], "ovstage": ["ovstage"], "ovrtx": ["ovrtx", "ovstage"]}
+_DRAWN_BY = {
+    "builtin": "the built-in scene store, drawn by the demo's Warp ray caster (not RTX)",
+    "ovstage": "the real scene store, drawn by the demo's Warp ray caster (not RTX)",
+    "ovrtx": "the real scene store, drawn by ovrtx",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cuda, cuda:1, cpu or a GPU UUID (default: this worker's GPU, else the CPU)")
+    parser.add_argument("--backend", type=str.lower, choices=list(_NEEDS), help="default: ovstage if installed")
+    parser.add_argument("--frames", type=_frames, default=40, help="how many frames to run (default: 40)")
+    parser.add_argument("--output", type=Path, default=Path("demo.png"), metavar="FILE.png", help="default: demo.png")
+
+
+def run(args: argparse.Namespace) -> int:
+    backend = args.backend or ("ovstage" if _installed("ovstage") else "builtin")
+    if missing := [name for name in _NEEDS[backend] if not _installed(name)]:
+        extras = ",".join(_NEEDS[backend])
+        raise RuntimeError(f'This back end needs {" and ".join(missing)}: pip install "ovrtx-device[{extras}]"')
+    output = _output(args.output.expanduser())
+    wp.config.log_level = wp.LOG_WARNING
+    device, why = _device(args.device)
+    if backend == "ovrtx" and not device.is_cuda:
+        raise ValueError(f"Expected a GPU for ovrtx, found {device}. Use --device cuda, or another --backend.")
+    print(f"device:   {device} ({device.name}){why}")
+    print(f"back end: {backend}: {_DRAWN_BY[backend]}", flush=True)
+
+    from ovrtx_device.demo import _picture, _run  # defining the kernels takes time that other commands do not have
+
+    result = _run.run(device, backend, args.frames)
+    output.write_bytes(_picture.encode_png(_picture.compose(result.color, result.depth)))
+    print(f"time:     {statistics.median(result.seconds) * 1e3:.2f} ms a frame (median of {args.frames})")
+    print(f"picture:  {output} (colour on the left, depth on the right)")
+    if result.differences:
+        print(f"check:    FAILED: {result.differences[0]} ({len(result.differences)} in all)", file=sys.stderr)
+        return 1
+    print("check:    the store held the simulation's transforms and points in every frame")
+    return 0
+
+
+def _frames(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, found {text!r}")
+    return int(text)
+
+
+def _installed(name: str) -> bool:
+    return sys.modules.get(name) is not None or importlib.util.find_spec(name) is not None
+
+
+def _device(asked: str | None) -> tuple[wp.Device, str]:
+    if asked is not None:
+        return resolve_device(asked), ""
+    if not wp.get_cuda_devices():
+        return resolve_device("cpu"), ", because no --device was given and there is no GPU"
+    which = "there is a GPU" if current_worker() is None else "it is this worker's GPU"
+    return device_for_rank(), f", because no --device was given and {which}"
+
+
+def _output(path: Path) -> Path:
+    if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() != ".png":
+        raise ValueError(f"Expected --output to name a .png file in a folder that exists, found {str(path)!r}.")
+    if (worker := current_worker()) is None:
+        return path
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")  # counted over all nodes, which may share a folder
+    rank = next((text for name in names if (text := os.environ.get(name, "")).isdecimal()), worker.local_rank)
+    return path if rank is None else path.with_stem(f"{path.stem}-rank{rank}")

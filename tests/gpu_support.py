@@ -1,0 +1,33 @@
+"""Making a real GPU late on purpose, on streams that nothing waits for by default."""
+
+import warp as wp
+
+from ovrtx_device.demo.builtin._streams import non_blocking_stream
+
+__all__ = ["delay", "non_blocking_stream"]
+
+wp.set_module_options({"enable_backward": False})
+
+_SPIN = """
+#if defined(__CUDA_ARCH__)
+unsigned long long start, now;
+asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+do {
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+} while (now - start < 1000000ull * milliseconds);
+#endif
+"""
+
+
+@wp.func_native(_SPIN)
+def _spin(milliseconds: int): ...
+
+
+@wp.kernel
+def _delay(milliseconds: int):
+    _spin(milliseconds)
+
+
+def delay(device, milliseconds=10):
+    """Hold up the device's current stream. Takes no time on the CPU or on a simulated GPU."""
+    wp.launch(_delay, 1, [milliseconds], device=device)
