@@ -175,7 +175,7 @@ def _group(
     wanted, inner = element(dtype)
     outer = len(shape) - len(inner)
     if inner and shape[max(outer, 0) :] != inner:
-        outer = len(shape) - 1 if shape[-1:] == (math.prod(inner),) else -1  # (N, 16) is N matrices as well
+        outer = 1 if shape[1:] == (math.prod(inner),) else -1  # (N, 16) is N matrices as well
     if not same_scalar(scalar, wanted) or outer < 0:
         raise TypeError(
             f"Expected {what} to hold {name_of(dtype)}, found {name_of(scalar)} with shape {shape}. "

@@ -206,6 +206,8 @@ class StageBinding(Ring):
         scalar, inner = element(dtype)
         if attribute == "omni:xform" and (scalar, inner, sizes) != (wp.float64, (4, 4), None):
             raise TypeError(f"Expected one wp.mat44d a prim for omni:xform, found {name_of(dtype)} or sizes=.")
+        if attribute == "points" and sizes is None:
+            raise TypeError("Expected sizes= for points, an array attribute: the number of points of each prim.")
         if math.prod(inner) > 255:
             raise ValueError(f"Expected at most 255 components in a value, ovstage's limit; found {name_of(dtype)}.")
         ovstage = _ovstage()
@@ -297,6 +299,8 @@ def _checked_paths(paths: Iterable[str]) -> list[str]:
     """ovstage takes relative and property paths without a word, and its refusals do not name the path."""
     if isinstance(paths, str) or not isinstance(paths, Iterable):
         raise TypeError(f"Expected a list of prim paths, found {paths!r}. For one prim, pass [path].")
+    if isinstance(paths, set | frozenset):
+        raise TypeError("Expected the prim paths in the order of your data, found a set, which has none. Pass a list.")
     texts = [str(path) for path in paths]  # an Sdf.Path will do
     for index, text in enumerate(texts):
         if not text.startswith("/") or not all(map(str.isidentifier, text[1:].split("/"))):

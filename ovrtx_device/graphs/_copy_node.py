@@ -56,11 +56,11 @@ class CopyNode:
             graph.graph_exec = None  # Warp instantiates a new one at the next launch
             _check(driver.cuGraphExecDestroy(executable))
             change = "rebuilds"
-        with graph.device.context_guard:
+        with wp.ScopedDevice(graph.device):
             _check(driver.cuGraphMemcpyNodeSetParams(self._node, self._parameters))
         return change
 
 
 def _check(result: tuple[Any, ...]) -> None:
-    if result[0]:
+    if int(result[0]):
         raise RuntimeError(f"The CUDA driver answered {result[0].name} ({int(result[0])}) for a graph's copy.")

@@ -107,7 +107,7 @@ class Guards:
         else:
             stored = getattr(thing, "__dict__", {})
             for name in self._names:
-                if name in stored or isinstance(getattr(type(thing), name, None), types.MemberDescriptorType):
+                if name in stored or _is_data(getattr(type(thing), name, _GONE)):
                     yield _attribute, thing, name
 
 
@@ -118,6 +118,11 @@ def _is_opaque(thing: Any) -> bool:
     else:
         module = (thing if isinstance(thing, type | types.FunctionType) else type(thing)).__module__ or ""
     return module.partition(".")[0] in _OPAQUE
+
+
+def _is_data(member: Any) -> bool:
+    """Whether a member of a class is a slot or a default value, rather than code."""
+    return isinstance(member, types.MemberDescriptorType) or not (member is _GONE or hasattr(type(member), "__get__"))
 
 
 def _mentioned(code: types.CodeType) -> set[str]:

@@ -1,0 +1,85 @@
+"""Small scenes, and ways to see what a scene store holds that do not go through the library."""
+
+import numpy as np
+import warp as wp
+
+from ovrtx_device.demo import builtin
+
+wp.set_module_options({"enable_backward": False})
+
+PATHS = ["/World/a", "/World/b", "/World/c"]
+
+
+@wp.kernel
+def _fill(value: float, out: wp.array[wp.mat44d]):
+    out[wp.tid()] = wp.mat44d(wp.float64(value))
+
+
+def fill(out, value):
+    wp.launch(_fill, len(out), [float(value)], [out], device=out.device)
+
+
+def make_renderer(device, painter=None, gpus=None, pin=None):
+    gpus = gpus or (str(device.ordinal) if device.is_cuda else None)
+    renderer = builtin.Renderer(builtin.RendererConfig(active_cuda_gpus=gpus), painter=painter)
+    prims = "".join(f'def Mesh "{path.rpartition("/")[2]}" {{\n}}\n' for path in PATHS)
+    renderer.open_usd_from_string(
+        f"""#usda 1.0
+def Xform "World" {{
+{prims}
+}}
+def RenderProduct "Product" {{
+    int2 resolution = (8, 8)
+    uint[] deviceIds = [{max(device.ordinal, 0) if pin is None else pin}]
+    rel orderedVars = [</Product/LdrColor>]
+    def RenderVar "LdrColor" {{
+        string sourceName = "LdrColor"
+    }}
+}}
+"""
+    )
+    return renderer
+
+
+def bind_xforms(renderer):
+    return renderer.bind_attribute(PATHS, "omni:xform", dtype="float64", shape=(4, 4))
+
+
+def bind_points(renderer):
+    return renderer.bind_array_attribute(PATHS, "points", dtype="float32", shape=(3,))
+
+
+def xforms_in(renderer):
+    return np.from_dlpack(renderer.read_attribute("omni:xform", PATHS))
+
+
+def points_in(renderer):
+    return [np.from_dlpack(tensor) for tensor in renderer.read_array_attribute("points", PATHS).values()]
+
+
+def color_of(products):
+    return products["/Product"].frames[-1].render_vars["/Product/LdrColor"]
+
+
+def held(stage, paths, attribute):
+    """The latest sealed value of each prim as flat scalars, or None, asked of ovstage one prim at a time."""
+    import ovstage
+
+    values = []
+    with ovstage.PathDictionary(stage) as dictionary:
+        for path in paths:
+            with (
+                dictionary.create_path_list_from_strings([path]) as one,
+                stage.query_from_path_list(one) as query,
+                stage.read_attributes(
+                    query, [dictionary.intern_token(attribute)], ovstage.OrdinalRange.latest(2**64 - 1)
+                ) as read,
+            ):
+                read.wait()
+                values.append(None)
+                for group in read.groups():
+                    row = group.data_row_index(0)
+                    value = group.array(row) if group.is_array else np.from_dlpack(group.dlpack(0))[row]
+                    values[-1] = np.array(value).ravel()
+                    stage.release_group(group)
+    return values

@@ -1,0 +1,273 @@
+"""The hand-offs under the kinds of mock that renderer authors already have."""
+
+import contextlib
+import enum
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import warp as wp
+
+from ovrtx_device import (
+    BufferedBinding,
+    DeviceMismatchError,
+    WarpDeviceMixin,
+    map_attribute_for_warp_writes,
+    map_render_var_for_warp_reads,
+    write_attribute_from_warp,
+)
+from ovrtx_device.stage import StageWriter
+
+HANDLES = pytest.mark.parametrize(("handle", "sent"), [(0, 1), (None, 1), (99, 99)])
+
+
+def gpu(handle=42, ordinal=1):
+    return SimpleNamespace(ordinal=ordinal, stream=SimpleNamespace(cuda_stream=handle))
+
+
+def points(count=2):
+    return wp.zeros(count, dtype=wp.vec3f, device="cpu")
+
+
+class RenderVar:
+    def __init__(self):
+        self.log = []
+
+    def map(self, *, device, sync_stream):
+        self.log.append(("map", device, sync_stream))
+        return SimpleNamespace(
+            wait=lambda: self.log.append("wait"), unmap=lambda *, stream: self.log.append(("unmap", stream))
+        )
+
+
+@pytest.fixture
+def imported(monkeypatch):
+    array = object()
+    monkeypatch.setattr(wp, "from_dlpack", lambda tensor: array)
+    return array
+
+
+def test_a_renderer_made_by_new_with_a_patched_get_device(monkeypatch):
+    class Fake(SimpleNamespace):
+        def __str__(self):
+            return f"cuda:{self.ordinal}"
+
+    class Renderer(WarpDeviceMixin):
+        def __init__(self):
+            raise AssertionError
+
+    monkeypatch.setattr(wp, "get_device", lambda name: Fake(ordinal=1 if name == "cuda" else int(name[-1])))
+    renderer = Renderer.__new__(Renderer)
+    for name in ("cuda", "cuda:1"):
+        renderer.create_render_data(SimpleNamespace(device=name))
+    with pytest.raises(DeviceMismatchError):
+        renderer.create_render_data(SimpleNamespace(device="cuda:0"))
+    assert (renderer._device, renderer.active_cuda_gpus, renderer.device_ids) == ("cuda:1", "1", [1])
+
+
+def test_an_assigned_device_is_used():
+    renderer = WarpDeviceMixin()
+    renderer._warp_device, renderer._device = SimpleNamespace(ordinal=3), "cpu"
+    assert renderer.device_ids == [3]
+
+
+@HANDLES
+def test_a_mapping_takes_the_ordinal_and_the_stream_at_exit(handle, sent, mocker):
+    binding, device, from_dlpack = MagicMock(), gpu(7), mocker.patch("warp.from_dlpack")
+    mapping = binding.map.return_value
+    with map_attribute_for_warp_writes(binding, device, wp.mat44d) as array:
+        assert array is from_dlpack.return_value
+        mapping.unmap.assert_not_called()
+        device.stream = SimpleNamespace(cuda_stream=handle)
+    binding.map.assert_called_once_with(device=2, device_id=1)
+    from_dlpack.assert_called_once_with(mapping.tensor, dtype=wp.mat44d)
+    mapping.unmap.assert_called_once_with(stream=sent)
+
+
+@pytest.mark.parametrize("error", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failed_unmap_is_a_note_on_the_first_error(error, imported):
+    binding = MagicMock()
+    binding.map.return_value.unmap.side_effect = RuntimeError("device lost")
+    with pytest.raises(error) as caught, map_attribute_for_warp_writes(binding, gpu()):
+        raise error
+    binding.map.return_value.unmap.assert_called_once_with(stream=42)
+    assert "device lost" in caught.value.__notes__[0]
+    with pytest.raises(RuntimeError, match="device lost"), map_attribute_for_warp_writes(binding, gpu()):
+        pass
+
+
+def test_a_failed_import_still_unmaps():
+    binding = MagicMock()
+    with pytest.raises(TypeError, match="DLPack"), map_attribute_for_warp_writes(binding, gpu()):
+        pass
+    binding.map.return_value.unmap.assert_called_once_with(stream=42)
+
+
+@HANDLES
+def test_a_write_is_async_with_the_callers_own_arrays(handle, sent):
+    binding, data = MagicMock(), [points(2), points(5)]
+    write_attribute_from_warp(binding, data, SimpleNamespace(stream=SimpleNamespace(cuda_stream=handle)))
+    binding.write.assert_called_once_with(data, data_access=0, cuda_stream=sent)
+
+
+def test_a_magic_mock_device():
+    binding, device = MagicMock(), MagicMock(spec=wp.Device)
+    device.stream.cuda_stream = 17
+    write_attribute_from_warp(binding, points(), device)
+    assert binding.write.call_args.kwargs["cuda_stream"] == 17
+
+
+def test_the_enums_are_ovrtxs_own_once_it_is_imported(monkeypatch, imported):
+    ovrtx = SimpleNamespace(Device=enum.Enum("Device", "CPU CUDA"), DataAccess=enum.Enum("DataAccess", "ASYNC"))
+    monkeypatch.setitem(sys.modules, "ovrtx", ovrtx)
+    binding = MagicMock()
+    write_attribute_from_warp(binding, points(), gpu())
+    with map_attribute_for_warp_writes(binding, gpu()):
+        pass
+    assert binding.write.call_args.kwargs["data_access"] is ovrtx.DataAccess.ASYNC
+    assert binding.map.call_args.kwargs["device"] is ovrtx.Device.CUDA
+
+
+def test_the_cpu_sends_no_id_and_no_stream(cpu, imported):
+    binding, var = MagicMock(), MagicMock(spec=["map"])
+    var.map.return_value = MagicMock(spec=["unmap"])
+    with map_attribute_for_warp_writes(binding, cpu), map_render_var_for_warp_reads(var, cpu):
+        write_attribute_from_warp(binding, data := points(), cpu)
+    for mapped in (binding, var):
+        mapped.map.assert_called_once_with(device=1)
+        mapped.map.return_value.unmap.assert_called_once_with()
+    binding.write.assert_called_once_with(data, data_access=0)
+
+
+@HANDLES
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize(
+    ("platform", "forced", "on_host"),
+    [("linux", None, True), ("win32", None, False), ("linux", False, False), ("win32", True, True)],
+)
+def test_a_read_waits_one_way_and_fences_the_release(
+    platform, forced, on_host, fails, handle, sent, imported, monkeypatch
+):
+    var = RenderVar()
+    monkeypatch.setattr(sys, "platform", platform)
+    with (
+        pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext(),
+        map_render_var_for_warp_reads(var, gpu(handle), host_wait=forced) as array,
+    ):
+        var.log.append(array)
+        _ = 1 / (not fails)
+    ordered = [("map", 2, 0), "wait"] if on_host else [("map", 2, sent)]
+    assert var.log == [*ordered, imported, ("unmap", sent)]
+
+
+def test_a_mapping_that_is_only_a_context_manager(imported):
+    var = MagicMock()
+    entered = var.map.return_value.__enter__.return_value = MagicMock(spec=["wait", "wait_on"])
+    with map_render_var_for_warp_reads(var, gpu(), host_wait=True):
+        var.map.return_value.__exit__.assert_not_called()
+    assert [name for name, *_ in entered.mock_calls] == ["wait"]
+    var.map.return_value.__exit__.assert_called_once()
+
+
+def test_the_streamed_unmap_comes_before_the_plain_exit(imported):
+    var = MagicMock()
+    with map_render_var_for_warp_reads(var, gpu(17), host_wait=False):
+        pass
+    assert [call[0] for call in var.mock_calls][-2:] == ["map().__enter__().unmap", "map().__exit__"]
+    var.map.return_value.__enter__.return_value.unmap.assert_called_once_with(stream=17)
+
+
+@HANDLES
+def test_each_operation_is_waited_once_and_not_before_its_slot_is_reused(handle, sent):
+    binding, device, operations = MagicMock(), gpu(handle), [MagicMock() for _ in range(3)]
+    binding.write_async.side_effect = [operations[0], RuntimeError("refused"), *operations[1:]]
+    for operation in operations:
+        operation.wait.return_value = None
+    addresses = []
+
+    def frame():
+        with map_attribute_for_warp_writes(buffered, device) as array:
+            addresses.append(array.ptr)
+
+    with BufferedBinding(binding, device, count=2, dtype=wp.mat44d) as buffered:
+        frame()
+        with pytest.raises(RuntimeError, match="refused"):
+            frame()
+        frame()
+        assert [operation.wait.call_count for operation in operations] == [0, 0, 0]
+        frame()
+        assert [operation.wait.call_count for operation in operations] == [1, 0, 0]
+    assert [operation.wait.call_count for operation in operations] == [1, 1, 1]
+    assert addresses[0] == addresses[3] != addresses[1] == addresses[2]  # the failed submit kept its slot
+    assert [call.kwargs for call in binding.write_async.call_args_list] == [{"data_access": 0, "cuda_stream": sent}] * 4
+    binding.unbind.assert_not_called()
+
+
+@pytest.fixture
+def mock_stage(monkeypatch):
+    both = MagicMock()
+    monkeypatch.setitem(sys.modules, "ovstage", both.ovstage)
+    return both
+
+
+@HANDLES
+def test_a_mocked_stage_sees_the_ordinal_the_stream_and_the_order_of_closing(handle, sent, mock_stage):
+    device = gpu(handle)
+    with StageWriter(mock_stage.stage, device, ordinal=5) as writer:
+        with map_attribute_for_warp_writes(writer.bind(["/a"], "omni:xform", wp.mat44d), device):
+            pass
+        assert writer.commit() == 5
+        written = mock_stage.stage.write_attribute.call_args.kwargs
+        assert (written["ordinal"], written["cuda_stream"], written["is_array"]) == (5, sent, False)
+        mock_stage.reset_mock()
+    writer.close()
+    closing = [call[0].rpartition(".")[2] for call in mock_stage.mock_calls]
+    assert closing == ["release", "wait", "destroy_path_list", "destroy"]
+
+
+def test_a_frames_first_write_waits_for_the_last_frames_but_not_for_its_seal(mock_stage):
+    device = gpu()
+    with StageWriter(mock_stage.stage, device) as writer:
+        binding = writer.bind(["/a"], "omni:xform", wp.mat44d, slots=4)
+        mock_stage.reset_mock()
+        for _ in range(2):
+            with map_attribute_for_warp_writes(binding, device):
+                pass
+            writer.commit(wait=False)
+        assert [call[0].removeprefix("stage.") for call in mock_stage.mock_calls if call[0].startswith("stage")] == [
+            "write_attribute",
+            "advance_write_floor",
+            "write_attribute().wait",
+            "write_attribute",
+            "advance_write_floor().wait",
+            "advance_write_floor",
+        ]
+
+
+@pytest.mark.parametrize("failing", ["write_attribute", "advance_write_floor"])
+@pytest.mark.parametrize("surfaces_at", ["commit", "flush", "close"])
+def test_a_pipelined_failure_surfaces_once(failing, surfaces_at, mock_stage):
+    device = gpu()
+    getattr(mock_stage.stage, failing).return_value.wait.side_effect = [RuntimeError("late"), None, None]
+    writer = StageWriter(mock_stage.stage, device)
+    with map_attribute_for_warp_writes(writer.bind(["/a"], "omni:xform", wp.mat44d), device):
+        pass
+    assert writer.commit(wait=False) == 1
+    with pytest.raises(RuntimeError, match="late"):
+        getattr(writer, surfaces_at)()
+    assert writer.ordinal == 2
+    writer.close()
+    mock_stage.ovstage.PathDictionary.return_value.destroy.assert_called_once()
+
+
+def test_a_write_that_fails_late_leaves_its_frame_open(mock_stage):
+    device = gpu()
+    mock_stage.stage.write_attribute.return_value.wait.side_effect = RuntimeError("late")
+    with StageWriter(mock_stage.stage, device) as writer:
+        with map_attribute_for_warp_writes(writer.bind(["/a"], "omni:xform", wp.mat44d), device):
+            pass
+        with pytest.raises(RuntimeError, match="late"):
+            writer.commit()
+        mock_stage.stage.advance_write_floor.assert_not_called()
+        assert writer.commit() == 1

@@ -1,0 +1,150 @@
+import importlib
+import math
+
+import numpy as np
+import pytest
+import warp as wp
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ovrtx_device import DeviceMismatchError, _tile_kernels, split_tiles
+from ovrtx_device.testing import simulated_gpus
+
+SAME = [(kind, kind) for kind in (np.uint8, np.uint8, np.uint8, np.float16, np.float32, np.uint32, np.float64)]
+SCALARS = [*SAME, (np.float16, np.float32), (np.uint32, np.int32)]
+
+
+def by_numpy(tiled, shape, columns):
+    cameras, height, width, kept = shape
+    corners = [(camera // columns * height, camera % columns * width) for camera in range(cameras)]
+    return np.stack([tiled[y : y + height, x : x + width, :kept] for y, x in corners])
+
+
+def window(rng, shape, dtype, device, shift, padding):
+    """Random memory, and the same strided window on it for NumPy and for Warp."""
+    whole = np.add(shape, padding)
+    memory = rng.integers(0, 200, shift + math.prod(whole)).astype(dtype)
+    view = memory[shift:].reshape(whole)[tuple(map(slice, shape))]
+    owner = wp.array(memory, device=device)
+    address = owner.ptr + shift * memory.itemsize
+    return (
+        memory,
+        view,
+        owner,
+        wp.array(ptr=address, dtype=owner.dtype, shape=shape, strides=view.strides, device=device),
+    )
+
+
+def layouts(axes):
+    packed = st.just((0, (0,) * axes))
+    return (
+        packed | packed | st.tuples(st.sampled_from([0, 1, 2, 4]), st.tuples(*[st.sampled_from([0, 0, 1, 4])] * axes))
+    )
+
+
+@settings(max_examples=400)
+@given(
+    cameras=st.integers(1, 10),
+    columns=st.none() | st.integers(1, 4),
+    height=st.integers(1, 4),
+    width=st.sampled_from([1, 2, 3, 4, 5, 8, 12, 16]),
+    channels=st.sampled_from([(4, 4), (4, 3), (4, 3), (1, 1), (3, 3), (4, 2), (3, 1), (2, 2)]),
+    scalars=st.sampled_from(SCALARS),
+    source=layouts(3),
+    target=layouts(4),
+)
+def test_it_equals_numpy_and_writes_nothing_else(
+    device, cameras, columns, height, width, channels, scalars, source, target
+):
+    rng, across = np.random.default_rng(0), columns or math.ceil(math.sqrt(cameras))
+    shape = (cameras, height, width, channels[1])
+    tiled_shape = (math.ceil(cameras / across) * height, across * width, channels[0])
+    _, image, _keep, tiled = window(rng, tiled_shape, scalars[0], device, *source)
+    memory, expected, owner, out = window(rng, shape, scalars[1], device, *target)
+    split_tiles(tiled, out, columns=columns)
+    expected[...] = by_numpy(image, shape, across)
+    assert np.array_equal(owner.numpy(), memory)
+
+
+@pytest.mark.parametrize(
+    ("width", "kept", "kernel"),
+    [
+        (4, 4, _tile_kernels.COPY_ROWS[16]),
+        (6, 4, _tile_kernels.COPY_ROWS[8]),
+        (5, 4, _tile_kernels.COPY_ROWS[4]),
+        (4, 3, _tile_kernels.drop_alpha),
+        (5, 3, _tile_kernels.COPY_CHANNELS[1]),
+    ],
+)
+def test_the_widest_access_that_fits_is_taken(width, kept, kernel, device, mocker):
+    launch = mocker.spy(wp, "launch")
+    image = np.random.default_rng(0).integers(0, 256, (6, 2 * width, 4), np.uint8)
+    out = wp.zeros((3, 3, width, kept), wp.uint8)
+    split_tiles(wp.array(image), out)
+    assert launch.call_args.args[0] is kernel
+    assert np.array_equal(out.numpy(), by_numpy(image, out.shape, 2))
+
+
+def test_vector_dtypes_and_left_out_channels(device):
+    image = np.arange(64, dtype=np.uint8).reshape(4, 4, 4)
+    rgb, depth = wp.zeros((4, 2, 2), wp.vec3ub), wp.zeros((4, 2, 2), float)
+    split_tiles(wp.array(image, dtype=wp.vec4ub), rgb)
+    assert np.array_equal(rgb.numpy(), by_numpy(image, (4, 2, 2, 3), 2))
+    distances = np.where(image[..., 0] % 8, image[..., 0], np.inf).astype(np.float32)
+    split_tiles(wp.array(distances), depth)
+    assert np.array_equal(depth.numpy(), by_numpy(distances[..., None], (4, 2, 2, 1), 2)[..., 0])
+
+
+@pytest.mark.torch
+def test_into_the_rgb_view_of_a_torch_tensor(device):
+    import torch
+
+    image = np.arange(64, dtype=np.uint8).reshape(4, 4, 4)
+    rgba = torch.full((4, 2, 2, 4), 255, dtype=torch.uint8, device=str(device))
+    split_tiles(wp.array(image), rgba[..., :3])
+    assert np.array_equal(rgba[..., :3].cpu(), by_numpy(image, (4, 2, 2, 3), 2))
+    assert (rgba[..., 3] == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "error", "said"),
+    [
+        ((5, 4, 4, 4), wp.uint8, {}, ValueError, "8 high and 12 wide"),
+        ((4, 5, 4, 4), wp.uint8, {}, ValueError, "found 8 by 8"),
+        ((4, 3, 4, 4), wp.uint8, {}, ValueError, "found 8 by 8"),
+        ((4, 4, 3, 4), wp.uint8, {}, ValueError, "found 8 by 8"),
+        ((5, 4, 4, 4), wp.uint8, {"columns": 2}, ValueError, "12 high"),
+        ((4, 4, 4, 5), wp.uint8, {}, ValueError, "4 channels, found 5"),
+        ((4, 4, 4, 4), wp.float32, {}, TypeError, "found float32"),
+        ((4, 4), wp.uint8, {}, ValueError, "cameras, height, width"),
+        ((4, 4, 4, 4), wp.uint8, {"columns": 0}, ValueError, "columns"),
+    ],
+)
+def test_nothing_is_launched_for_bad_arguments(shape, dtype, options, error, said, cpu, mocker):
+    launch = mocker.spy(wp, "launch")
+    with pytest.raises(error, match=said):
+        split_tiles(wp.zeros((8, 8, 4), wp.uint8, cpu), wp.zeros(shape, dtype, cpu), **options)
+    launch.assert_not_called()
+
+
+def test_in_place_is_refused_and_no_cameras_is_nothing(cpu):
+    tiled = wp.zeros((8, 8, 4), wp.uint8, cpu)
+    with pytest.raises(ValueError, match="share memory"):
+        split_tiles(tiled, tiled.reshape((4, 4, 4, 4)))
+    assert split_tiles(tiled, wp.zeros((0, 4, 4, 4), wp.uint8, cpu)) is None
+
+
+def test_it_runs_where_the_arrays_are_and_refuses_two_devices():
+    with simulated_gpus(2):
+        tiled, out = wp.ones((8, 8, 4), wp.uint8, "cuda:1"), wp.zeros((4, 4, 4, 4), wp.uint8, "cuda:1")
+        split_tiles(tiled, out)
+        assert out.numpy().all()
+        with pytest.raises(DeviceMismatchError, match="on cuda:1, found it on cuda:0"):
+            split_tiles(tiled, wp.zeros((4, 4, 4, 4), wp.uint8, "cuda:0"))
+
+
+@pytest.mark.parametrize("module", ["_tile_kernels", "demo.renderer", "demo.simulation", "demo._ray_caster"])
+def test_our_kernels_compile_for_cuda(module, tmp_path):
+    module = importlib.import_module(f"ovrtx_device.{module}")
+    (cubin,) = wp.compile_aot_module(module, arch=90, module_dir=tmp_path, use_ptx=False)
+    assert cubin.read_bytes().startswith(b"\x7fELF")
