@@ -56,6 +56,8 @@ class Advice:
     """The fix if such an access can start before the user's work is over."""
     if_overtaken: str | None = None
     """The fix if the user's work can start before such an access is over."""
+    site: Site | None = None
+    """The line to blame, if it is not the one running."""
 
 
 @dataclass(eq=False)

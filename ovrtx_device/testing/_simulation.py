@@ -32,6 +32,9 @@ class SimulatedGpus:
         """The default stream with handle 0, as ``wp.stream_from_torch`` gives it for torch's default stream."""
         return wp.Stream(self._gpu(device), cuda_stream=0)
 
+    def _device_of(self, stream: int) -> wp.Device:
+        return self.devices[self._driver.stream(stream).gpu]
+
     def _gpu(self, device: object) -> wp.Device:
         if self._driver not in _running:
             raise RuntimeError("This simulation has ended. Make streams inside the simulated_gpus() block.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,7 +61,7 @@ class Tracker:
         if buffer.pooled and buffer.gpu is not None:  # the other kinds of free wait for the whole GPU
             default = self.ordering.default_streams[buffer.gpu]
             clock = self.ordering.ahead_of(default)
-            for access in buffer.history:
+            for access in reversed(buffer.history):
                 if access.verb != "allocated" and not access.is_over_by(clock):
                     self.findings.record(
                         f"Freed while in use: {buffer}.",
@@ -76,7 +77,7 @@ class Tracker:
 
     def run(self, stream: Stream | None, uses: Sequence[Use], work: Callable[[], object] | None = None) -> None:
         """Do ``work`` now, as the next operation of ``stream`` (of the host, if that is ``None``)."""
-        site = user_site()
+        site = (self._advice and self._advice.site) or user_site()
         located = [(use, self._locate(use, stream, site)) for use in uses if not use.view.is_empty]
         tracked = [(use, buffer) for use, buffer in located if buffer is not None]
         pinned = [buffer for _, buffer in tracked if buffer.gpu is None]
@@ -107,13 +108,15 @@ class Tracker:
             self._check_host_writes(buffer)
 
     def report_left_open(self) -> None:
+        if self.left_open:
+            gc.collect()  # what is merely waiting for the collector was not left open
         for what, site, fix in list(self.left_open.values()):
             self.findings.record(f"Left open at the end of the simulation: {what}.", ("opened", site), fix=fix)
 
     @contextlib.contextmanager
     def advised(self, advice: Advice) -> Iterator[None]:
         """Report the accesses made inside the block in the words of ``advice``."""
-        outer, self._advice = self._advice, self._advice or advice
+        outer, self._advice = self._advice, advice
         try:
             yield
         finally:

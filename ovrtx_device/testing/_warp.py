@@ -248,6 +248,7 @@ class _EndedDevice(wp.Device):  # type: ignore[misc]
     def _refuse(self) -> NoReturn:
         raise RuntimeError(f"The simulation has ended. Use {self} and its arrays inside the simulated_gpus() block.")
 
+    simulation_has_ended = True
     context = runtime = property(_refuse)
     __hash__ = _refuse  # wp.get_device looks up what is not exactly a Device
 

@@ -2,16 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import pytest
 
+from ovrtx_device import testing
 from ovrtx_device.testing import _plugin_needs, _plugin_oom, _plugin_skips
 
 __all__: list[str] = []
 
 _OOM = pytest.StashKey[_plugin_oom.OomReports]()
 _UNMET = pytest.StashKey[_plugin_needs.Unmet]()
+
+
+@pytest.fixture
+def simulated() -> Iterator[testing.SimulatedGpus]:
+    """Two simulated GPUs for the whole test: ``simulated_gpus(2)``."""
+    with testing.simulated_gpus(2) as gpus:
+        yield gpus
+
+
+@pytest.fixture
+def doubles(simulated: testing.SimulatedGpus) -> Iterator[testing.Doubles]:
+    """The doubles of ovrtx and ovstage on those GPUs: ``ovrtx_doubles()``."""
+    with testing.ovrtx_doubles() as installed:
+        yield installed
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

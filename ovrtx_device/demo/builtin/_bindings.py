@@ -10,7 +10,7 @@ import numpy as np
 import warp as wp
 
 from ovrtx_device.demo.builtin._store import Store
-from ovrtx_device.demo.builtin._streams import Lane, Operation, host_wait, make_wait
+from ovrtx_device.demo.builtin._streams import Lane, Operation, host_wait, is_gone, make_wait
 from ovrtx_device.demo.builtin._types import DataAccess, Device, DLDataType, Semantic
 
 
@@ -46,7 +46,7 @@ class AttributeBinding:
         cuda_stream: int | None = None,
         cuda_event: int | None = None,
     ) -> Operation:
-        lane = self._usable_lane()
+        self._require_usable()
         if isinstance(data, list) != self.is_array:
             raise TypeError("An array attribute takes a list with a tensor for each prim, and any other one tensor.")
         if self.is_array and not data:
@@ -57,13 +57,13 @@ class AttributeBinding:
             raise RuntimeError(f"The binding has {len(self._paths)} prims, and the data is for {count}.")
         if data_access == DataAccess.SYNC and any(row.device.is_cuda for row in rows):
             raise RuntimeError("GPU data needs DataAccess.ASYNC.")
-        done = self._consume(lane, rows, cuda_stream, cuda_event, dirty_bits)
+        done = self._consume(rows, cuda_stream, cuda_event, dirty_bits)
         # Given a stream, the wait orders that stream behind the copy and leaves the copy running.
         finish = functools.partial(make_wait, cuda_stream, done) if cuda_stream else functools.partial(host_wait, done)
         return Operation(finish, rows)
 
     def map(self, device: Device = Device.CPU, device_id: int = 0) -> AttributeMapping:
-        self._usable_lane()
+        self._require_usable()
         if self.is_array:
             raise RuntimeError("An array attribute cannot be mapped.")
         if device not in (Device.CPU, Device.CUDA):
@@ -73,17 +73,18 @@ class AttributeBinding:
             unwritten = math.nan if wp.types.type_is_float(self._scalar) else 1
             buffer = wp.full((len(self._paths), *self._shape), unwritten, dtype=self._scalar, device=lane.device)
         host_wait(lane.mark())
-        return AttributeMapping(self, lane, buffer)
+        return self._mapping(buffer)
 
     def unbind(self) -> None:
         self.handle = None
 
-    def _usable_lane(self) -> Lane:
+    def _mapping(self, buffer: wp.array) -> AttributeMapping:
+        return AttributeMapping(self, buffer)
+
+    def _require_usable(self) -> None:
         if self.handle is None:
             raise RuntimeError("The binding has been unbound.")
         self._renderer._require_own_scene()
-        lane: Lane = self._renderer._home
-        return lane
 
     def _scalars_of(self, tensor: Any, stream: int | None) -> wp.array:
         if not hasattr(tensor, "__dlpack__"):
@@ -97,14 +98,18 @@ class AttributeBinding:
         return array.flatten() if array.size else array
 
     def _consume(
-        self, lane: Lane, rows: list[wp.array], stream: int | None, event: int | None, dirty_bits: bytes | None = None
+        self, rows: list[wp.array], stream: int | None, event: int | None, dirty_bits: bytes | None = None
     ) -> wp.Event | None:
         paths = self._paths
         if dirty_bits is not None:
             paths = [path if dirty_bits[i // 8] >> i % 8 & 1 else None for i, path in enumerate(paths)]
         store: Store = self._renderer._store
+        home: Lane = self._renderer._home
+        lane: Lane = self._renderer._lane(rows[0].device.ordinal) if rows[0].device.is_cuda else home
         lane.wait_for(stream, event)
-        with lane.current() as in_use:
+        if lane is not home:  # the fence belongs to the data's GPU, and the store is elsewhere
+            rows = [lane.to_host(row) for row in rows]
+        with home.current() as in_use:
             store.write(paths, self._attribute, rows, in_use)
         store.shapes[self._attribute] = self._shape
         return lane.mark()
@@ -113,8 +118,8 @@ class AttributeBinding:
 class AttributeMapping:
     """A buffer for every prim's value. Each way of letting go of it commits it, and only ``unmap`` takes a fence."""
 
-    def __init__(self, binding: AttributeBinding, lane: Lane, buffer: wp.array) -> None:
-        self._binding, self._lane = binding, lane
+    def __init__(self, binding: AttributeBinding, buffer: wp.array) -> None:
+        self._binding = binding
         self._buffer: wp.array | None = buffer
 
     @property
@@ -123,7 +128,7 @@ class AttributeMapping:
         return self
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        return wp.to_dlpack(self._open_buffer())  # the stream is ignored, as ovrtx ignores it
+        return export(self._open_buffer(), options)  # the stream is ignored, as ovrtx ignores it
 
     def __dlpack_device__(self) -> Any:
         return self._open_buffer().__dlpack_device__()
@@ -136,7 +141,7 @@ class AttributeMapping:
         buffer = self._open_buffer()
         check_release_fence(buffer.device, event, stream)
         self._buffer = None
-        done = self._binding._consume(self._binding._renderer._home, [buffer.flatten()], stream, event)
+        done = self._binding._consume([buffer.flatten()], stream, event)
         return Operation(functools.partial(host_wait, done), buffer)
 
     def __enter__(self) -> AttributeMapping:
@@ -146,12 +151,18 @@ class AttributeMapping:
         self.unmap()
 
     def __del__(self) -> None:
-        self.unmap()
+        if self._buffer is not None and not is_gone(self._buffer.device):
+            self.unmap()
 
     def _open_buffer(self) -> wp.array:
         if self._buffer is None:
             raise RuntimeError("The attribute has been unmapped.")
         return self._buffer
+
+
+def export(array: wp.array, options: dict[str, Any]) -> Any:
+    """A DLPack capsule. On the CPU it is NumPy's, since NumPy cannot write through one of Warp's."""
+    return wp.to_dlpack(array) if array.device.is_cuda else array.numpy().__dlpack__(**options)
 
 
 def check_release_fence(device: wp.Device, event: int | None, stream: int | None) -> None:

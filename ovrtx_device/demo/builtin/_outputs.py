@@ -8,7 +8,7 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device.demo.builtin._bindings import check_release_fence
+from ovrtx_device.demo.builtin._bindings import check_release_fence, export
 from ovrtx_device.demo.builtin._streams import Lane, host_wait, make_wait
 from ovrtx_device.demo.builtin._types import Device
 
@@ -38,16 +38,23 @@ class RenderVarOutput:
         if device != Device.CPU and (device != Device.CUDA or not image.device.is_cuda):
             raise RuntimeError(f"An image on {image.device} cannot be mapped on {device!r}.")
         self._mapped = True
+        if device == Device.CPU:
+            return self._mapping(lane.to_host(image), None)
         with lane.current() as in_use:
-            if device == Device.CPU:
-                return MappedRenderVar(self, wp.array(image.numpy(), device="cpu"), None)
             buffer = self._spare.pop() if self._spare else wp.empty_like(image)
             in_use += [buffer, image]
             wp.copy(buffer, image)
         ready = lane.mark()
         if sync_stream != 0:
             make_wait(sync_stream or 1, ready)
+        return self._mapping(buffer, ready)
+
+    def _mapping(self, buffer: wp.array, ready: wp.Event | None) -> MappedRenderVar:
         return MappedRenderVar(self, buffer, ready)
+
+    def _give_back(self, buffer: wp.array, fence: list[int | None]) -> None:
+        self._lane.wait_for(*(fence or (None, None)))
+        self._spare.append(buffer)
 
 
 class MappedRenderVar:
@@ -60,7 +67,7 @@ class MappedRenderVar:
         self._fence: list[int | None] = []
         self.wait_event = ready.cuda_event if ready else None
         if buffer.device.is_cuda:
-            weakref.finalize(self._view, _give_back, output._lane, buffer, self._fence, output._spare).atexit = False
+            weakref.finalize(self._view, output._give_back, buffer, self._fence).atexit = False
 
     def wait(self) -> None:
         host_wait(self._ready)
@@ -71,7 +78,7 @@ class MappedRenderVar:
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         if self._fence:
             raise RuntimeError("The render var has been unmapped.")
-        return wp.to_dlpack(self._view)  # the stream is ignored, as ovrtx ignores it
+        return export(self._view, options)  # the stream is ignored, as ovrtx ignores it
 
     def __dlpack_device__(self) -> Any:
         return self._view.__dlpack_device__()
@@ -87,8 +94,3 @@ class MappedRenderVar:
 
     def __exit__(self, *error: object) -> None:
         self.unmap()
-
-
-def _give_back(lane: Lane, buffer: wp.array, fence: list[int | None], spare: list[wp.array]) -> None:
-    lane.wait_for(*(fence or (None, None)))
-    spare.append(buffer)

@@ -38,6 +38,8 @@ class RendererConfig:
 class Renderer:
     """Stands where ``ovrtx.Renderer`` does. ``painter`` draws the images; with none they are black."""
 
+    _binding_type, _output_type = AttributeBinding, RenderVarOutput  # the test doubles put their subclasses here
+
     def __init__(self, config: RendererConfig | None = None, *, painter: Painter | None = None) -> None:
         self.config = config or RendererConfig()
         gpus = self.config.active_cuda_gpus
@@ -45,7 +47,7 @@ class Renderer:
             raise TypeError(f"active_cuda_gpus is a string such as '1', not {gpus!r}.")
         self._painter = painter
         self._lanes: dict[int | None, Lane] = {}
-        self._active = [int(gpu) for gpu in gpus.split(",")] if gpus else []
+        self._active = [int(gpu) for gpu in gpus.split(",")] if gpus else self._gpus_by_default()
         self._home = self._lane(self._active[0] if self._active else None)
         self._store = Store(self._home.device)
         self._prims: dict[str, Prim] = {}
@@ -95,9 +97,7 @@ class Renderer:
 
     def read_attribute(self, attribute_name: str, prim_paths: list[str]) -> NDArray[Any]:
         self._require_own_scene()
-        with self._home.current() as in_use:
-            scalars: NDArray[Any] = self._store.read(prim_paths, attribute_name, in_use).numpy()
-        return scalars.reshape(-1, *self._store.shapes[attribute_name])
+        return self._read_on_host(prim_paths, attribute_name).reshape(-1, *self._store.shapes[attribute_name])
 
     def read_array_attribute(self, attribute_name: str, prim_paths: list[str]) -> dict[str, NDArray[Any]]:
         return {path: self.read_attribute(attribute_name, [path]) for path in prim_paths}
@@ -116,14 +116,21 @@ class Renderer:
         for lane in self._lanes.values():
             lane.finish()
 
+    def _gpus_by_default(self) -> list[int]:
+        return []
+
     def _draw(self, product: Product, ordinal: int | None) -> Frame:
         allowed = [gpu for gpu in product.device_ids if gpu in self._active]
         lane = self._lane(allowed[0]) if allowed else self._home
 
         def read(paths: list[str], attribute: str) -> wp.array:
-            if ordinal is None:
+            if ordinal is not None:
+                scalars = np.concatenate(read_stage(self._stage, paths, attribute, ordinal))
+            elif lane is self._home:
                 return self._store.read(paths, attribute, in_use)
-            array = wp.array(np.concatenate(read_stage(self._stage, paths, attribute, ordinal)), device=lane.device)
+            else:
+                scalars = self._read_on_host(paths, attribute)
+            array = wp.array(scalars, device=lane.device)
             in_use.append(array)
             return array
 
@@ -135,8 +142,13 @@ class Renderer:
                 images[source] = wp.zeros((product.height, product.width, channels), dtype, lane.device)
             if self._painter is not None:
                 self._painter(read, images)
-        outputs = product.sources.items()
-        return Frame({var: RenderVarOutput(var, name, images[name], lane, self._spare[var]) for var, name in outputs})
+        output, sources = self._output_type, product.sources.items()
+        return Frame({var: output(var, name, images[name], lane, self._spare[var]) for var, name in sources})
+
+    def _read_on_host(self, paths: list[str], attribute: str) -> NDArray[Any]:
+        with self._home.current() as in_use:
+            scalars: NDArray[Any] = self._home.to_host(self._store.read(paths, attribute, in_use)).numpy()
+        return scalars
 
     def _bind(
         self,
@@ -159,7 +171,7 @@ class Renderer:
             if mode == PrimMode.CREATE_NEW:
                 self._prims.setdefault(path, Prim(None))
         existing = [path if path in self._prims else None for path in paths]
-        return AttributeBinding(self, existing, attribute, np.dtype(dtype), tuple(shape or ()), semantic, is_array)
+        return self._binding_type(self, existing, attribute, np.dtype(dtype), tuple(shape or ()), semantic, is_array)
 
     def _lane(self, gpu: int | None) -> Lane:
         if gpu not in self._lanes:

@@ -23,12 +23,7 @@ class Store:
         """Copy in one flat array for each prim, or one for all of them in equal parts. ``None`` skips a prim."""
         total = sum(row.size for row in rows)
         sizes = [row.size for row in rows] if len(rows) == len(paths) else [total // len(paths)] * len(paths)
-        column, end = wp.empty(total, rows[0].dtype, self.device), 0
-        in_use.append(column)
-        for row in rows:
-            if row.size:
-                wp.copy(column, row, dest_offset=end)
-            end += row.size
+        column = gather(rows, self.device, in_use)
         for path, end, size in zip(paths, itertools.accumulate(sizes), sizes, strict=True):
             if path is not None:
                 self._values[attribute, path] = (column, end - size, end)
@@ -52,6 +47,17 @@ class Store:
                 wp.copy(out, column, dest_offset=filled, src_offset=start, count=end - start)
             filled += end - start
         return out
+
+
+def gather(rows: list[wp.array], device: wp.Device, in_use: list[object]) -> wp.array:
+    """A copy of flat arrays, one after the other. It does not keep ``rows`` alive: that is their owner's job."""
+    column, end = wp.empty(sum(row.size for row in rows), rows[0].dtype, device), 0
+    in_use.append(column)
+    for row in rows:
+        if row.size:
+            wp.copy(column, row, dest_offset=end)
+        end += row.size
+    return column
 
 
 def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> list[NDArray[Any]]:

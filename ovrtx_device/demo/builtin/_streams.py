@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
+import functools
 import sys
 import warnings
 import weakref
@@ -17,14 +18,30 @@ _NON_BLOCKING = 1
 _SCOPES_KEPT = 32
 
 
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _gpu_of(stream: int, default: wp.Device) -> wp.Device:
+    """The GPU that a caller's stream belongs to. Handle 1 names none, and is taken as ``default``'s."""
+    if stream == 1 or wp.get_cuda_device_count() == 1:
+        return default
+    if gpus := getattr(default, "simulation", None):
+        return gpus._device_of(stream)
+    context = ctypes.c_void_p()
+    if code := _driver().cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context)):
+        raise RuntimeError(f"{stream} is not a CUDA stream: CUDA error {code}.")
+    return next((gpu for gpu in wp.get_cuda_devices() if gpu.has_context and gpu.context == context.value), default)
+
+
 def non_blocking_stream(device: wp.Device) -> wp.Stream:
     """A stream that is not ordered against the default one. Warp makes only the other kind."""
     if gpus := getattr(device, "simulation", None):
         return gpus.non_blocking_stream(device)
-    driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     handle = ctypes.c_void_p()
     with wp.ScopedDevice(device):
-        if code := driver.cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
+        if code := _driver().cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING):
             raise RuntimeError(f"Could not create a stream on {device}: CUDA error {code}.")
     stream = wp.Stream(device, cuda_stream=handle.value)
     stream.owner = True  # Warp destroys it
@@ -60,14 +77,29 @@ class Lane:
 
     def wait_for(self, stream: int | None, event: int | None) -> None:
         """Order the lane behind a caller's stream and event. 0 and ``None`` both mean that there is none."""
-        if self.stream and stream:
-            with wp.ScopedDevice(self.device):
-                self.stream.wait_stream(SimpleNamespace(cuda_stream=stream), event=self.stream.cached_event)
-        if self.stream and event:
+        if not self.stream or is_gone(self.device):
+            return
+        if stream:
+            with wp.ScopedDevice(_gpu_of(stream, self.device)) as gpu:  # an event is recorded on its own GPU
+                fence = self.stream.cached_event if gpu is self.device else wp.Event(gpu)
+                self.stream.wait_stream(SimpleNamespace(cuda_stream=stream), event=fence)
+        if event:
             self.stream.wait_event(SimpleNamespace(cuda_event=event))
 
     def mark(self) -> wp.Event | None:
         return self.stream.record_event() if self.stream else None
+
+    def to_host(self, array: wp.array) -> wp.array:
+        """Blocks for this lane alone. ``numpy()`` would wait for the caller's blocking streams too."""
+        host = wp.empty(array.shape, array.dtype, "cpu")
+        wp.copy(host, array, stream=self.stream)
+        host_wait(self.mark())
+        return host
+
+
+def is_gone(device: wp.Device) -> bool:
+    """Whether this was a GPU of a simulation that is over. Finalizers can run that late, with nothing left to do."""
+    return hasattr(device, "simulation_has_ended")
 
 
 def _let_go(kept: collections.deque[tuple[wp.Event | None, list[object]]], spared: int) -> None:
@@ -78,13 +110,13 @@ def _let_go(kept: collections.deque[tuple[wp.Event | None, list[object]]], spare
 
 def make_wait(stream: int, event: wp.Event | None) -> None:
     """Order a caller's stream behind ``event``. Wrapping the handle in a ``wp.Stream`` would disturb its owner."""
-    if event is not None:
+    if event is not None and not is_gone(event.device):
         with wp.ScopedDevice(event.device):
             wp.Stream.wait_event(SimpleNamespace(cuda_stream=stream), event)
 
 
 def host_wait(event: wp.Event | None) -> None:
-    if event is not None:
+    if event is not None and not is_gone(event.device):
         wp.synchronize_event(event)
 
 

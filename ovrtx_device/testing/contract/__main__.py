@@ -1,0 +1,78 @@
+"""Run the contract checks on the doubles, and on real ovrtx and ovstage where they are installed."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+
+import warp as wp
+
+from ovrtx_device import resolve_device
+from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
+from ovrtx_device.testing.contract import Outcome, check_ovrtx, check_ovstage
+
+_CHECKS = {"ovrtx": check_ovrtx, "ovstage": check_ovstage}  # ovrtx has to start before ovstage does
+
+
+def _on_double(name: str, version: str, device: wp.Device | None) -> list[Outcome]:
+    if device is None:
+        with simulated_gpus(2) as gpus:
+            return _on_double(name, version, gpus.devices[1])
+    with ovrtx_doubles(version) as doubles:
+        return _CHECKS[name](getattr(doubles, name), device)
+
+
+def _subjects(device: wp.Device) -> Iterator[tuple[str, Callable[[], list[Outcome]] | str]]:
+    """Each subject's title, and how to check it or why it cannot be. Each is to be used before the next is taken."""
+    for where in (None, device):
+        for name, version in (("ovrtx", "0.4"), ("ovrtx", "0.5"), ("ovstage", "0.5")):
+            title = f"the ovrtx {version} double" if name == "ovrtx" else "the ovstage double"
+            yield f"{title} on {where or 'a simulated GPU'}", lambda: _on_double(name, version, where)  # noqa: B023
+    for name, check in _CHECKS.items():
+        if importlib.util.find_spec(name) is None:
+            yield f"real {name}", "it is not installed"
+        elif name == "ovrtx" and not device.is_cuda:
+            yield f"real {name}", "it needs a GPU"
+        else:
+            yield f"real {name} on {device}", lambda: check(importlib.import_module(name), device)  # noqa: B023
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m ovrtx_device.testing.contract", description=__doc__)
+    parser.add_argument("--device", help="such as cuda:1 or cpu (default: the first GPU, or else the CPU)")
+    parser.add_argument("--verbose", action="store_true", help="list every check, with the traceback of a failure")
+    options = parser.parse_args(arguments)
+    wp.config.log_level = wp.LOG_WARNING
+    try:
+        device = resolve_device(options.device or wp.get_preferred_device())
+    except ValueError as error:
+        parser.error(str(error))
+    failures = 0
+    for title, check in _subjects(device):
+        if isinstance(check, str):
+            print(f"{title}: not run, {check}")
+            continue
+        try:
+            outcomes = check()
+        except Exception as error:
+            outcomes = [Outcome("it starts and ends cleanly", error)]
+        failed = sum(outcome.error is not None for outcome in outcomes)
+        skipped = sum(outcome.skipped is not None for outcome in outcomes)
+        print(f"{title}: {len(outcomes) - failed - skipped} passed, {failed} failed, {skipped} skipped", flush=True)
+        for outcome in outcomes:
+            if outcome.error is not None:
+                print(f"  FAILED {outcome.claim}: {type(outcome.error).__name__}: {outcome.error}")
+                if options.verbose:
+                    traceback.print_exception(outcome.error, file=sys.stdout)
+            elif options.verbose:
+                print(f"  skipped {outcome.claim}: {outcome.skipped}" if outcome.skipped else f"  ok {outcome.claim}")
+        failures += failed
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

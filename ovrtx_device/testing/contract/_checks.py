@@ -1,0 +1,110 @@
+"""How checks are listed and run, and what they share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import warp as wp
+
+from ovrtx_device._device import require_resolved
+from ovrtx_device.demo.builtin._streams import non_blocking_stream
+from ovrtx_device.testing._simulation import running_driver
+
+_Scene = TypeVar("_Scene")
+_LATE = 1_000_000  # dependent sines: long enough that a consumer which does not wait gets there first
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of one check. It passed if it neither failed nor was skipped."""
+
+    claim: str
+    error: Exception | None = None
+    skipped: str | None = None
+    """Why it could not run."""
+
+
+class Checks(Generic[_Scene]):
+    """Functions whose names are claims. They share one scene, since a real renderer is slow to start."""
+
+    def __init__(self, scene: Callable[[Any, wp.Device], contextlib.AbstractContextManager[_Scene]]) -> None:
+        self._scene = scene
+        self._checks: list[tuple[Callable[[_Scene], None], bool]] = []
+
+    def anywhere(self, check: Callable[[_Scene], None]) -> None:
+        self._checks.append((check, False))
+
+    def on_a_gpu(self, check: Callable[[_Scene], None]) -> None:
+        self._checks.append((check, True))
+
+    def run(self, module: Any, device: wp.Device) -> list[Outcome]:
+        require_resolved(device)
+        outcomes = []
+        with wp.ScopedDevice(device), self._scene(module, device) as scene:
+            for check, needs_gpu in self._checks:
+                claim = check.__name__.replace("_", " ")
+                if needs_gpu and not device.is_cuda:
+                    outcomes.append(Outcome(claim, skipped="it needs a GPU"))
+                    continue
+                try:
+                    check(scene)
+                except Exception as error:
+                    outcomes.append(Outcome(claim, error))
+                else:
+                    outcomes.append(Outcome(claim))
+        return outcomes
+
+
+def expect(found: Any, expected: Any) -> None:
+    """Not ``assert``, which ``python -O`` removes."""
+    if not (np.array_equal(found, expected) if isinstance(expected, np.ndarray) else found == expected):
+        raise AssertionError(f"Expected {expected!r}, found {found!r}.")
+
+
+@contextlib.contextmanager
+def raises(kind: type[Exception], text: str = "") -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        if text not in str(error):
+            raise AssertionError(f"Expected {text!r} in the error, found {error!r}.") from error
+    else:
+        raise AssertionError(f"Expected a {kind.__name__}, found no error.")
+
+
+def transforms(x: float) -> Any:
+    """Two translations that differ, from each other and for each ``x``."""
+    matrices = np.stack([np.eye(4), np.eye(4)])
+    matrices[:, 3, 0] = (x, -x)
+    return matrices
+
+
+@wp.kernel(enable_backward=False)  # type: ignore[untyped-decorator]
+def _dawdle(state: wp.array[float], steps: int):  # type: ignore[no-untyped-def]
+    value = state[0]
+    for _ in range(steps):
+        value = wp.sin(value) + 1.0
+    state[0] = value
+
+
+@contextlib.contextmanager
+def late_stream(device: wp.Device, *, default: bool = False) -> Iterator[Callable[[], wp.Stream]]:
+    """Make a non-blocking stream (or the default one) current. Calling what is yielded holds it up and returns it."""
+    state = wp.zeros(1, dtype=float, device=device)
+    wp.launch(_dawdle, 1, [state, 1], device=device)
+    wp.synchronize_device(device)
+    stream = device.null_stream if default else non_blocking_stream(device)
+
+    def hold_up() -> wp.Stream:
+        wp.launch(_dawdle, 1, [state, 1 if running_driver() else _LATE], stream=stream)
+        return stream
+
+    try:
+        with wp.ScopedStream(stream):
+            yield hold_up
+    finally:
+        wp.synchronize_device(device)
