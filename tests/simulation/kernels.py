@@ -89,3 +89,9 @@ def move(out: wp.array[wp.mat44d], x: float):
     matrix = wp.identity(4, dtype=wp.float64)
     matrix[3, 0] = wp.float64(x)
     out[wp.tid()] = matrix
+
+
+@wp.kernel
+def copy_image(source: wp.array3d[wp.uint8], out: wp.array3d[wp.uint8]):
+    row, column, channel = wp.tid()
+    out[row, column, channel] = source[row, column, channel]

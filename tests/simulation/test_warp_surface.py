@@ -138,8 +138,7 @@ def test_warp_is_as_it_was_afterwards(error):
     assert warp_state() == before
 
 
-@pytest.mark.filterwarnings("error")
-def test_what_outlives_the_simulation_never_reaches_the_real_driver(capfd):
+def test_what_outlives_the_simulation_never_reaches_the_real_driver(lost_errors, capfd):
     with simulated_gpus() as gpus:
         array, stream, event = wp.ones(4), gpus.non_blocking_stream(0), wp.Event()
         pinned = wp.ones(4, device="cpu", pinned=True)
@@ -148,6 +147,7 @@ def test_what_outlives_the_simulation_never_reaches_the_real_driver(capfd):
     assert pinned.numpy().tolist() == [1, 1, 1, 1]
     del array, stream, event, pinned, gpus
     gc.collect()
+    assert lost_errors == []
     assert "error" not in capfd.readouterr().err
 
 
