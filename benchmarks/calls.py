@@ -1,7 +1,7 @@
 """Host overhead: the ``with`` line on a raw binding, and ten small kernels as a graph."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from benchmarks.harness import Effort, Row, race, require_same
 from ovrtx_device import map_attribute_for_warp_writes
 from ovrtx_device.demo.builtin import Device
 from ovrtx_device.demo.builtin._types import DLDataType
-from ovrtx_device.graphs import CapturedFill
+from ovrtx_device.graphs import CapturedFill, CapturedRead
 
 
 class FreeBinding:
@@ -67,23 +67,33 @@ def graphs(device: wp.Device, effort: Effort) -> Iterator[Row]:
     start = wp.array(np.arange(1024), dtype=float, device=device)
     scratch = wp.zeros_like(start)
 
-    def fill(out: wp.array) -> None:
-        for source, target in itertools.pairwise([start, *[scratch] * 9, out]):
-            wp.launch(stage_of_ten, len(out), [source, target], device=device)
+    def fill(out: wp.array, source: wp.array) -> None:
+        for read, written in itertools.pairwise([source, *[scratch] * 9, out]):
+            wp.launch(stage_of_ten, len(out), [read, written], device=device)
 
-    fills = {
-        "singly": fill,
-        "stable": CapturedFill(fill, device, stable=True),
-        "copy": CapturedFill(fill, device, retarget=False),
-        "retarget": CapturedFill(fill, device, retarget=True),
-    }
-    outs = {name: [wp.zeros_like(start) for _ in range(3)] for name in fills}
-    ways = {name: lambda f=f, turns=itertools.cycle(outs[name]): f(next(turns)) for name, f in fills.items()}  # noqa: B008
-    us = race(device, effort, ways)
-    for turn in range(3):
-        require_same("graphs", start.numpy() + 10, **{name: arrays[turn].numpy() for name, arrays in outs.items()})
-    against = "launched singly"
-    yield Row("Ten kernels, stable buffers", against, us["singly"], us["stable"], 5)
-    yield Row("Ten kernels, moving buffer, copy beside the graph", against, us["singly"], us["copy"], 3)
-    if fills["retarget"].counts.retargets:  # type: ignore[attr-defined]
-        yield Row("Ten kernels, moving buffer, copy retargeted", against, us["singly"], us["retarget"], 3)
+    def read(source: wp.array, out: wp.array) -> None:
+        fill(out, source)
+
+    for kind, function, captured in (("fill", fill, CapturedFill), ("read", read, CapturedRead)):
+        functions = {
+            "launched singly": function,
+            "stable buffers": captured(function, device, stable=True),
+            "moving buffer, copy retargeted": captured(function, device),
+            "moving buffer, copy beside the graph": captured(function, device, retarget=False),
+        }
+        arrays = {name: [wp.clone(start) for _ in range(4)] for name in functions}  # three take turns, and one stays
+        ways = {name: _in_turn(functions[name], moving, fixed) for name, (*moving, fixed) in arrays.items()}
+        us = race(device, effort, ways)
+        for index in range(3) if kind == "fill" else [3]:
+            require_same("graphs", start.numpy() + 10, **{name: arrays[name][index].numpy() for name in functions})
+        for name, target in zip(list(functions)[1:], (5, 3, 3), strict=True):
+            if device.is_cuda or "retargeted" not in name:
+                target_or_none = target if kind == "fill" else None
+                yield Row(
+                    f"Ten-kernel {kind}, {name}", "launched singly", us["launched singly"], us[name], target_or_none
+                )
+
+
+def _in_turn(function: Any, moving: list[wp.array], fixed: wp.array) -> Callable[[], object]:
+    turns = itertools.cycle(moving)
+    return lambda: function(next(turns), fixed)

@@ -26,7 +26,7 @@ def fill_transforms(value: wp.float64, out: wp.array[wp.mat44d]) -> None:
 
 
 class World:
-    """A stage of its own for one way of writing. Every stage has the same hierarchy model."""
+    """One stage that every way of writing shares, because two stages of the same size differ by 10% or more."""
 
     def __init__(self, device: wp.Device, prims: int, sizes: list[int]) -> None:
         self.device, self.sizes = device, sizes
@@ -36,12 +36,22 @@ class World:
         self.stage = self.resources.enter_context(ovstage.Stage("bench", stage_config(device)))
         values = np.random.default_rng(0).random((sum(sizes), 3), np.float32)
         self.points = wp.array(values, dtype=wp.vec3f, device=device)
+        self.writers: list[StageWriter] = []
         self.ordinal = 0  # the last that was sealed
 
     def fill(self, out: wp.array) -> None:
         wp.launch(fill_transforms, len(out), [wp.float64(self.ordinal + 1), out], device=self.device)
 
-    def check(self, name: str) -> None:
+    def drain(self) -> None:
+        for writer in self.writers:
+            writer.flush()
+
+    def check(self, name: str, frame: Callable[[], object]) -> None:
+        """Run one more frame with new values, and compare what the stage then holds."""
+        if self.meshes:
+            self.points.assign(self.points.numpy() + 1)
+        frame()
+        self.drain()
         if self.bodies:
             expected = np.tile(np.eye(4), (len(self.bodies), 1, 1))
             expected[:, 3, 0], expected[:, 3, 1] = self.ordinal, np.arange(len(self.bodies))
@@ -52,94 +62,71 @@ class World:
             require_same("points", self.points.numpy(), **{name: np.concatenate(held)})
             require_same("sizes", 3 * np.array(self.sizes), **{name: np.array([len(row) for row in held])})
 
-    def close(self) -> None:
-        self.resources.close()
+    def race(self, effort: Effort, frames: dict[str, Callable[[], object]]) -> dict[str, float]:
+        """Time the frames, check each, and end the stage."""
+        with self.resources:
+            times = race(self.device, effort, frames, self.drain)
+            for name, frame in frames.items():
+                self.check(name, frame)
+            return times
 
 
-class ByHand(World):
+def by_hand(world: World, mapped: bool = False) -> Callable[[], None]:
     """What Isaac Lab and Newton do: kept buffers and slices, descriptors made each frame, every operation waited."""
+    stage, device, keep = world.stage, world.device, world.resources.enter_context
+    dictionary = keep(ovstage.PathDictionary(stage))
+    bodies, meshes = (
+        keep(stage.query_from_path_list(keep(dictionary.create_path_list_from_strings(paths))))
+        for paths in (world.bodies, world.meshes)
+    )
+    buffer = wp.zeros(len(world.bodies), wp.mat44d, device)
+    slices = [world.points[a:b] for a, b in itertools.pairwise(itertools.accumulate(world.sizes, initial=0))]
+    matrix, point = ovstage.AttributeSemantic.MATRIX, ovstage.AttributeSemantic.POINT
 
-    def __init__(self, device: wp.Device, prims: int, sizes: list[int], mapped: bool = False) -> None:
-        super().__init__(device, prims, sizes)
-        self.mapped = mapped
-        dictionary = self.resources.enter_context(ovstage.PathDictionary(self.stage))
-        lists = [dictionary.create_path_list_from_strings(paths) for paths in (self.bodies, self.meshes)]
-        lists = [self.resources.enter_context(paths) for paths in lists]
-        self.queries = [self.resources.enter_context(self.stage.query_from_path_list(paths)) for paths in lists]
-        self.buffer = wp.zeros(prims, wp.mat44d, device)
-        ends = list(itertools.accumulate(sizes, initial=0))
-        self.slices = [self.points[start:end] for start, end in itertools.pairwise(ends)]
-
-    def frame(self) -> None:
-        stream = (self.device.stream.cuda_stream or 1) if self.device.is_cuda else None
-        ordinal, semantics = self.ordinal + 1, ovstage.AttributeSemantic
-        if self.bodies and self.mapped:
-            where = {"placement": ovstage.Placement(2, self.device.ordinal)} if self.device.is_cuda else {}
-            mapping = self.stage.map_attribute(
-                self.queries[0], "omni:xform", ordinal, dtype=MATRIX_LANES, semantic=semantics.MATRIX, **where
-            )
+    def frame() -> None:
+        stream = (device.stream.cuda_stream or 1) if device.is_cuda else None
+        ordinal = world.ordinal + 1
+        if world.bodies and mapped:
+            where = {"placement": ovstage.Placement(2, device.ordinal)} if device.is_cuda else {}
+            mapping = stage.map_attribute(bodies, "omni:xform", ordinal, dtype=MATRIX_LANES, semantic=matrix, **where)
             mapping.wait()
             (group,) = mapping.groups()
-            self.fill(wp.from_dlpack(group.dlpack(0)).reshape((-1, 4, 4)).view(wp.mat44d))
+            world.fill(wp.from_dlpack(group.dlpack(0), dtype=wp.mat44d))
             mapping.unmap(cuda_stream=stream).wait()
-        elif self.bodies:
-            self.fill(self.buffer)
-            tensor = ovstage.make_dltensor(self.buffer, dtype=MATRIX_LANES)
-            self.stage.write_attribute(
-                self.queries[0],
-                "omni:xform",
-                ordinal,
-                tensor,
-                is_array=False,
-                semantic=semantics.MATRIX,
-                cuda_stream=stream,
+        elif world.bodies:
+            world.fill(buffer)
+            tensor = ovstage.make_dltensor(buffer, dtype=MATRIX_LANES)
+            stage.write_attribute(
+                bodies, "omni:xform", ordinal, tensor, is_array=False, semantic=matrix, cuda_stream=stream
             ).wait()
-        if self.meshes:
-            tensors = [ovstage.make_dltensor(points, dtype=POINT_LANES) for points in self.slices]
-            self.stage.write_attribute(
-                self.queries[1], "points", ordinal, tensors, is_array=True, semantic=semantics.POINT, cuda_stream=stream
+        if world.meshes:
+            tensors = [ovstage.make_dltensor(points, dtype=POINT_LANES) for points in slices]
+            stage.write_attribute(
+                meshes, "points", ordinal, tensors, is_array=True, semantic=point, cuda_stream=stream
             ).wait()
-        self.stage.advance_write_floor(ordinal).wait()
-        self.ordinal = ordinal
+        stage.advance_write_floor(ordinal).wait()
+        world.ordinal = ordinal
+
+    return frame
 
 
-class Ours(World):
-    def __init__(self, device: wp.Device, prims: int, sizes: list[int], wait: bool = True) -> None:
-        super().__init__(device, prims, sizes)
-        self.wait = wait
-        self.writer = self.resources.enter_context(StageWriter(self.stage, device))
-        self.xforms = self.writer.bind(self.bodies, "omni:xform", wp.mat44d) if prims else None
-        self.cloth = self.writer.bind(self.meshes, "points", wp.vec3f, sizes) if sizes else None
+def ours(world: World, wait: bool = True) -> Callable[[], None]:
+    device = world.device
+    writer = world.resources.enter_context(StageWriter(world.stage, device))
+    world.writers += [] if wait else [writer]
+    xforms = writer.bind(world.bodies, "omni:xform", wp.mat44d) if world.bodies else None
+    cloth = writer.bind(world.meshes, "points", wp.vec3f, world.sizes) if world.meshes else None
 
-    def frame(self) -> None:
-        if self.xforms:
-            with map_attribute_for_warp_writes(self.xforms, self.device) as out:
-                self.fill(out)
-        if self.cloth:
-            write_attribute_from_warp(self.cloth, self.points, self.device)
-        self.ordinal = self.writer.commit(wait=self.wait)
+    def frame() -> None:
+        writer.ordinal = world.ordinal + 1
+        if xforms:
+            with map_attribute_for_warp_writes(xforms, device) as out:
+                world.fill(out)
+        if cloth:
+            write_attribute_from_warp(cloth, world.points, device)
+        world.ordinal = writer.commit(wait=wait)
 
-
-def race_worlds(
-    device: wp.Device,
-    effort: Effort,
-    worlds: dict[str, ByHand | Ours],
-    after: dict[str, Callable[[], object]] | None = None,
-) -> dict[str, float]:
-    """Time each world's frame, followed by its entry in ``after``; then check what each stage holds."""
-
-    def frame_of(name: str) -> Callable[[], object]:
-        frame, then = worlds[name].frame, (after or {}).get(name)
-        return frame if then is None else lambda: (frame(), then())
-
-    with contextlib.ExitStack() as stack:
-        for world in worlds.values():
-            stack.callback(world.close)
-        writers = [world.writer for world in worlds.values() if isinstance(world, Ours) and not world.wait]
-        times = race(device, effort, {name: frame_of(name) for name in worlds}, lambda: [w.flush() for w in writers])
-        for name, world in worlds.items():
-            world.check(name)
-        return times
+    return frame
 
 
 def uneven(meshes: int) -> list[int]:
@@ -148,30 +135,20 @@ def uneven(meshes: int) -> list[int]:
 
 def points(device: wp.Device, effort: Effort) -> Iterator[Row]:
     for meshes in map(effort.size, (1024, 4096)):
-        for sizes, kind in (([1000] * meshes, "1,000"), (uneven(meshes), "500 to 1,500")):
-            us = race_worlds(device, effort, {"hand": ByHand(device, 0, sizes), "ours": Ours(device, 0, sizes)})
-            target = 8 if kind == "1,000" else None
+        for sizes, kind, target in (([1000] * meshes, "1,000", 8), (uneven(meshes), "500 to 1,500", None)):
+            world = World(device, 0, sizes)
+            us = world.race(effort, {"hand": by_hand(world), "ours": ours(world)})
             yield Row(
                 f"Points, {meshes:,} meshes of {kind}", "DLTensors made each frame", us["hand"], us["ours"], target
             )
 
 
 def transforms(device: wp.Device, effort: Effort) -> Iterator[Row]:
-    for full in (1024, 65536):
-        prims = effort.size(full)
-        worlds: dict[str, ByHand | Ours] = {
-            "map": ByHand(device, prims, [], mapped=True),
-            "write": ByHand(device, prims, []),
-            "ours": Ours(device, prims, []),
-            "pipelined": Ours(device, prims, [], wait=False),
-        }
-        us, work = race_worlds(device, effort, worlds), f"Transforms, {prims:,} prims"
+    for prims, pipelined_target in ((effort.size(1024), 1.7), (effort.size(65536), None)):
+        world = World(device, prims, [])
+        frames = {"map": by_hand(world, mapped=True), "write": by_hand(world), "ours": ours(world)}
+        us = world.race(effort, {**frames, "pipelined": ours(world, wait=False)})
+        work, kept = f"Transforms, {prims:,} prims", "kept buffer, write, wait"
         yield Row(work, "ovstage's map and unmap", us["map"], us["ours"], 2.5)
-        yield Row(work, "kept buffer, write, wait", us["write"], us["ours"], 1.0)
-        yield Row(
-            f"{work}, pipelined",
-            "kept buffer, write, wait",
-            us["write"],
-            us["pipelined"],
-            1.7 if full == 1024 else None,
-        )
+        yield Row(work, kept, us["write"], us["ours"], 1.0)
+        yield Row(f"{work}, pipelined", kept, us["write"], us["pipelined"], pipelined_target)

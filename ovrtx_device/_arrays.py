@@ -28,6 +28,7 @@ _DLTENSOR = struct.Struct("PiiiBBHPPQ")  # data, device type and id, ndim, code,
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
+_bytes_at = (ctypes.c_char * 512).from_address  # reads nothing until it is unpacked
 _WARPS_IMPORT = wp.from_dlpack
 
 
@@ -71,9 +72,9 @@ def import_tensor(source: Any, device: wp.Device | None, dtype: Any, what: str, 
     with context_for(found, stream):
         capsule = source.__dlpack__() if stream is None else source.__dlpack__(stream=handle_of(stream))
     lease = Lease(capsule, source)
-    header = (ctypes.c_char * _DLTENSOR.size).from_address(_capsule_pointer(capsule, b"dltensor"))
+    header = _bytes_at(_capsule_pointer(capsule, b"dltensor"))
     del capsule
-    data, _, _, ndim, code, bits, lanes, shape_at, strides_at, offset = _DLTENSOR.unpack(header)
+    data, _, _, ndim, code, bits, lanes, shape_at, strides_at, offset = _DLTENSOR.unpack_from(header)
     dtype, shape, strides = _layout(
         code, bits, lanes, _integers(shape_at, ndim), _integers(strides_at, ndim) if strides_at else None, dtype, what
     )
@@ -148,7 +149,7 @@ def _device_at(kind: int, index: int, expected: Any, what: str) -> wp.Device:
 
 
 def _integers(address: int, count: int) -> tuple[int, ...]:
-    return tuple((ctypes.c_int64 * count).from_address(address)[:]) if count else ()
+    return struct.unpack_from(f"{count}q", _bytes_at(address)) if count else ()
 
 
 @functools.lru_cache(256)

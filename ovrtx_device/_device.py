@@ -10,13 +10,15 @@ import contextlib
 import operator
 import os
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import warp as wp
 
 from ovrtx_device._errors import DeviceMismatchError
 
 _UUID = re.compile(r"(?:gpu-|mig-)([0-9a-f][0-9a-f-]*)|([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})")
+_T = TypeVar("_T")
 _NO_SCOPE = contextlib.nullcontext()
 _FORMS = '"cuda", "cuda:1", "cpu", a GPU index, a GPU UUID, or a torch or Warp device'
 
@@ -134,6 +136,18 @@ def require_on(device: wp.Device, found: wp.Device, what: str, fix: str | None =
 def memory_of(device: wp.Device) -> wp.Device:
     """Where to allocate for ``device``: itself, or the CPU for a stand-in, which has no memory."""
     return device if is_real(device) else wp.get_devices()[0]
+
+
+def state_of(device: wp.Device, name: str, make: Callable[[], _T]) -> _T:
+    """Something of ours that lasts exactly as long as ``device`` does. A device cannot be a dictionary key."""
+    attributes = vars(device)
+    state: _T = attributes[name] if name in attributes else attributes.setdefault(name, make())
+    return state
+
+
+def has_ended(device: wp.Device) -> bool:
+    """Whether this was a simulated GPU whose simulation is over, so that there is nothing left to wait for."""
+    return is_real(device) and hasattr(device, "simulation_has_ended")
 
 
 def is_bare_cuda(device: object) -> bool:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import warp as wp
 
-from ovrtx_device._device import context_for, is_real
+from ovrtx_device._device import context_for, is_real, state_of
 
 
 class Operation(Protocol):
@@ -64,10 +64,7 @@ class _Ledger:
 
 
 def _ledger(device: wp.Device) -> _Ledger:
-    # Kept on the device, which cannot be a dictionary key, so that it lasts exactly as long as the device does.
-    attributes = vars(device)
-    ledger: _Ledger = attributes.get("_in_flight") or attributes.setdefault("_in_flight", _Ledger())
-    return ledger
+    return state_of(device, "_in_flight", _Ledger)
 
 
 def hold(device: wp.Device, stream: wp.Stream | None, things: object) -> None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import sys
 from typing import Any
 
 from ovrtx_device._arrays import SCALARS, element, name_of, same_scalar
+
+_SHAPES = {1: (), 16: (4, 4)}  # for a binding that states only its number of components
 
 
 class Device(enum.IntEnum):
@@ -43,14 +46,18 @@ def declared_type(binding: object) -> tuple[Any, tuple[int, ...]] | None:
     if dtype is None or not isinstance(lanes, int):
         return None
     scalar = SCALARS.get((getattr(dtype.code, "value", dtype.code), dtype.bits))
-    shape = getattr(binding, "shape", None) or {1: (), 16: (4, 4)}.get(lanes, (lanes,))
+    shape = getattr(binding, "shape", None) or _SHAPES.get(lanes, (lanes,))
     return None if scalar is None else (scalar, tuple(shape))
 
 
 def require_fits(binding: object, dtype: Any) -> None:
     """Check that the binding's values can be seen as ``dtype``: whole, or as their rows or scalars."""
+    _require_fits(declared_type(binding), dtype)
+
+
+@functools.lru_cache(64)
+def _require_fits(declared: tuple[Any, tuple[int, ...]] | None, dtype: Any) -> None:
     scalar, inner = element(dtype)
-    declared = declared_type(binding)
     if declared is None:
         return
     held, shape = declared

@@ -18,6 +18,7 @@ from ovrtx_device._device import (
     context_for,
     finish_stream,
     handle_of,
+    has_ended,
     memory_of,
     require_on,
     stream_after,
@@ -52,7 +53,7 @@ class Ring:
         self._own = _Slot(None, None)  # the last write of a caller's own arrays
         self._descriptions: dict[object, Any] = {}
         self._filling = self._closed = False
-        self._finalizer = weakref.finalize(self, _drain, device, [*self._slots, self._own])
+        self._finalizer = weakref.finalize(self, _drain_unclosed, device, [*self._slots, self._own])
         enrol(device, self)
 
     def close(self) -> None:
@@ -180,6 +181,11 @@ def _reclaim(slot: _Slot) -> None:
         ticket.finish()
         slot.ticket = None
         ticket.wait()
+
+
+def _drain_unclosed(device: wp.Device, slots: list[_Slot]) -> None:
+    if not has_ended(device):
+        _drain(device, slots)
 
 
 def _drain(device: wp.Device, slots: list[_Slot]) -> None:

@@ -1,4 +1,4 @@
-"""The kernels of ``split_tiles``, in a Warp module of their own. Each thread owns one (camera, y, x) of the target."""
+"""The kernels of ``split_tiles``, in a Warp module of their own. A thread copies one x in a band of a tile's rows."""
 
 # mypy: disable-error-code="untyped-decorator, empty-body"
 
@@ -7,6 +7,8 @@ from typing import Any
 import warp as wp
 
 wp.set_module_options({"enable_backward": False})
+
+_BAND = 4  # rows a thread: working out where a thread is costs more than moving its 16 bytes
 
 # Warp's vectors are aligned to their scalars, so by itself it would move a vec4ui as four separate words.
 _LOAD = """
@@ -39,36 +41,46 @@ def _store(out: wp.array3d[wp.vec4ui], camera: int, y: int, x: int, v: wp.vec4ui
 
 @wp.kernel
 def _copy_wide_rows(image: wp.array2d[wp.vec4ui], columns: int, out: wp.array3d[wp.vec4ui]) -> None:
-    camera, y, x = wp.tid()
-    words = _load(image, camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x)
-    _store(out, camera, y, x, words)
+    camera, band, x = wp.tid()
+    top, column = camera // columns * out.shape[1], camera % columns * out.shape[2] + x
+    for y in range(band * _BAND, wp.min((band + 1) * _BAND, out.shape[1])):
+        _store(out, camera, y, x, _load(image, top + y, column))
 
 
 @wp.kernel
 def _copy_rows(image: wp.array2d[Any], columns: int, out: wp.array3d[Any]) -> None:
-    camera, y, x = wp.tid()
-    out[camera, y, x] = image[camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x]
+    camera, band, x = wp.tid()
+    top, column = camera // columns * out.shape[1], camera % columns * out.shape[2] + x
+    for y in range(band * _BAND, wp.min((band + 1) * _BAND, out.shape[1])):
+        out[camera, y, x] = image[top + y, column]
 
 
 @wp.kernel
 def drop_alpha(image: wp.array2d[wp.vec4ui], columns: int, out: wp.array3d[wp.vec3ui]) -> None:
     """Four RGBA8 pixels in, twelve bytes of RGB out."""
-    camera, y, x = wp.tid()
-    p = _load(image, camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x)
+    camera, band, x = wp.tid()
+    top, column = camera // columns * out.shape[1], camera % columns * out.shape[2] + x
     rgb = wp.uint32(0xFFFFFF)
-    out[camera, y, x] = wp.vec3ui(
-        (p[0] & rgb) | (p[1] << wp.uint32(24)),
-        ((p[1] & rgb) >> wp.uint32(8)) | (p[2] << wp.uint32(16)),
-        ((p[2] & rgb) >> wp.uint32(16)) | (p[3] << wp.uint32(8)),
-    )
+    for y in range(band * _BAND, wp.min((band + 1) * _BAND, out.shape[1])):
+        p = _load(image, top + y, column)
+        out[camera, y, x] = wp.vec3ui(
+            (p[0] & rgb) | (p[1] << wp.uint32(24)),
+            ((p[1] & rgb) >> wp.uint32(8)) | (p[2] << wp.uint32(16)),
+            ((p[2] & rgb) >> wp.uint32(16)) | (p[3] << wp.uint32(8)),
+        )
 
 
 @wp.kernel
 def _copy_channels(image: wp.array3d[Any], columns: int, out: wp.array4d[Any]) -> None:
-    camera, y, x = wp.tid()
-    row, column = camera // columns * out.shape[1] + y, camera % columns * out.shape[2] + x
-    for channel in range(out.shape[3]):
-        out[camera, y, x, channel] = out.dtype(image[row, column, channel])
+    camera, band, x = wp.tid()
+    top, column = camera // columns * out.shape[1], camera % columns * out.shape[2] + x
+    for y in range(band * _BAND, wp.min((band + 1) * _BAND, out.shape[1])):
+        for channel in range(out.shape[3]):
+            out[camera, y, x, channel] = out.dtype(image[top + y, column, channel])
+
+
+def threads(target: tuple[int, ...]) -> tuple[int, int, int]:
+    return target[0], -(-target[1] // _BAND), target[2]
 
 
 def _rows_of(word: Any) -> Any:

@@ -10,9 +10,11 @@ import warp as wp
 
 from ovrtx_device import _tile_kernels as kernels
 from ovrtx_device._arrays import import_tensor, name_of, same_scalar, scalar_layout, size_of
+from ovrtx_device._device import state_of
 from ovrtx_device._rows import whole_number
 
 _Axes = tuple[int, ...]
+_REMEMBERED = 256
 
 
 class _View(NamedTuple):
@@ -45,21 +47,35 @@ def split_tiles(tiled: Any, out: Any, *, columns: int | None = None) -> None:
     target = import_tensor(out, source.device, None, "out, like the tiled image,")
     if columns is not None:
         columns = whole_number(columns, "columns", least=1)
+    if source.device.is_capturing:  # a graph may want to know the arrays, and it is recorded only once
+        launch = _record(source, target, columns, owning=True)
+    else:
+        # Preparing a launch takes the host longer than the GPU takes to split a thousand tiles.
+        launches: dict[object, wp.Launch | None] = state_of(source.device, "_tile_launches", dict)
+        key = (*((a.ptr, a.shape, a.strides, a.dtype) for a in (source, target)), columns)
+        launch = launches.get(key)
+        if launch is None:
+            if len(launches) >= _REMEMBERED:
+                launches.clear()
+            launch = launches[key] = _record(source, target, columns, owning=False)
+    if launch is not None:
+        launch.launch()
+
+
+def _record(source: wp.array, target: wp.array, columns: int | None, *, owning: bool) -> wp.Launch | None:
     read, written = source.ptr or 0, target.ptr or 0
     plan = _plan(scalar_layout(source), scalar_layout(target), columns, math.gcd(16, read, written))
     if plan is None:
-        return
+        return None
     (read_from, read_to), (written_from, written_to) = plan.source_reach, plan.target_reach
     if read + read_from < written + written_to and written + written_from < read + read_to:
         raise ValueError("Expected out apart from the tiled image, found that they share memory. Allocate another.")
-    arrays = [_view(source, plan.source), _view(target, plan.target)]
-    wp.launch(plan.kernel, plan.target.shape[:3], [arrays[0], plan.columns], [arrays[1]], device=source.device)
-
-
-def _view(array: wp.array, view: _View) -> wp.array:
-    seen = wp.array(ptr=array.ptr, dtype=view.dtype, shape=view.shape, strides=view.strides, device=array.device)
-    seen._ref = array
-    return seen
+    views = []
+    for array, (dtype, shape, strides) in ((source, plan.source), (target, plan.target)):
+        views.append(wp.array(ptr=array.ptr, dtype=dtype, shape=shape, strides=strides, device=array.device))
+        views[-1]._ref = array if owning else None  # a remembered launch must not keep a render output mapped
+    threads = kernels.threads(plan.target.shape)
+    return wp.launch(plan.kernel, threads, [views[0], plan.columns], [views[1]], device=source.device, record_cmd=True)
 
 
 @functools.lru_cache(128)

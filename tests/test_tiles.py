@@ -1,5 +1,6 @@
 import importlib
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def layouts(axes):
 @given(
     cameras=st.integers(1, 10),
     columns=st.none() | st.integers(1, 4),
-    height=st.integers(1, 4),
+    height=st.integers(1, 10),
     width=st.sampled_from([1, 2, 3, 4, 5, 8, 12, 16]),
     channels=st.sampled_from([(4, 4), (4, 3), (4, 3), (1, 1), (3, 3), (4, 2), (3, 1), (2, 2)]),
     scalars=st.sampled_from(SCALARS),
@@ -77,11 +78,11 @@ def test_it_equals_numpy_and_writes_nothing_else(
     ],
 )
 def test_the_widest_access_that_fits_is_taken(width, kept, kernel, device, mocker):
-    launch = mocker.spy(wp, "launch")
+    launch = mocker.spy(wp.Launch, "launch")
     image = np.random.default_rng(0).integers(0, 256, (6, 2 * width, 4), np.uint8)
     out = wp.zeros((3, 3, width, kept), wp.uint8)
     split_tiles(wp.array(image), out)
-    assert launch.call_args.args[0] is kernel
+    assert launch.call_args.args[0].kernel is kernel
     assert np.array_equal(out.numpy(), by_numpy(image, out.shape, 2))
 
 
@@ -121,10 +122,21 @@ def test_into_the_rgb_view_of_a_torch_tensor(device):
     ],
 )
 def test_nothing_is_launched_for_bad_arguments(shape, dtype, options, error, said, cpu, mocker):
-    launch = mocker.spy(wp, "launch")
+    launch = mocker.spy(wp.Launch, "launch")
     with pytest.raises(error, match=said):
         split_tiles(wp.zeros((8, 8, 4), wp.uint8, cpu), wp.zeros(shape, dtype, cpu), **options)
     launch.assert_not_called()
+
+
+def test_a_repeated_split_sees_new_pixels_and_keeps_no_array_alive(device):
+    tiled, out = wp.zeros((8, 8, 4), wp.uint8), wp.zeros((4, 4, 4, 4), wp.uint8)
+    for shade in (1, 2):
+        tiled.fill_(shade)
+        split_tiles(tiled, out)
+        assert (out.numpy() == shade).all()
+    alive = weakref.ref(tiled)
+    del tiled
+    assert alive() is None
 
 
 def test_in_place_is_refused_and_no_cameras_is_nothing(cpu):

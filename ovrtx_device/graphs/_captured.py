@@ -53,7 +53,7 @@ class _Captured:
         device: wp.Device,
         *,
         stable: bool | None = None,
-        retarget: bool = False,
+        retarget: bool = True,
         max_graphs: int = 8,
     ) -> None:
         require_resolved(device)
@@ -188,7 +188,7 @@ class CapturedFill(_Captured):
         stable: Whether the arrays come back at the same addresses, and may be held. By default only those of a
             ``BufferedBinding`` or a stage binding do. Never say so of a raw mapping.
         retarget: Keep the copy inside the graph and point it at each new array. This takes ``cuda-bindings``;
-            without it, and by default, the copy is queued beside the graph.
+            without it, or with ``False``, the copy is queued beside the graph.
         max_graphs: How many graphs to keep. The one unused for longest goes first.
     """
 
