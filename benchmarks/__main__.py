@@ -43,6 +43,9 @@ def main() -> None:
     if args.rounds < 1 or (args.shrink is not None and args.shrink < 1):
         parser.error("expected --rounds and --shrink to be 1 or more")
 
+    if not hasattr(ovstage, "Placement"):
+        parser.error(f"the baselines need ovstage 0.3 or later, found {ovstage.__version__}")
+
     wp.config.log_level = wp.LOG_WARNING
     device = resolve_device(args.device or ("cuda" if wp.get_cuda_devices() else "cpu"))
     effort = Effort(args.shrink or (1 if device.is_cuda else 16), args.rounds)

@@ -37,7 +37,7 @@ class Effort:
 
     shrink: int = 1
     rounds: int = 15
-    seconds_a_burst: float = 0.01
+    seconds_a_burst: float = 0.02
 
     def size(self, full: int) -> int:
         return max(full // self.shrink, 4)
@@ -48,19 +48,23 @@ def race(
 ) -> dict[str, float]:
     """Median microseconds a call for each way. They take turns, a burst each, and a burst ends with all work done."""
 
-    def burst(way: Callable[[], object], calls: int) -> float:
-        start = time.perf_counter()
+    def run(way: Callable[[], object], calls: int) -> None:
         for _ in range(calls):
             way()
         if drain is not None:
             drain()
         wp.synchronize_device(device)
+
+    def burst(way: Callable[[], object], calls: int) -> float:
+        run(way, 1)  # untimed: the first call may pay for what the last way left behind
+        start = time.perf_counter()
+        run(way, calls)
         return (time.perf_counter() - start) / calls
 
     calls = {}
     for name, way in ways.items():
-        burst(way, 3)
-        calls[name] = max(1, min(500, round(effort.seconds_a_burst / burst(way, 2))))
+        run(way, 2)
+        calls[name] = max(1, min(500, round(effort.seconds_a_burst / burst(way, 1))))
     samples: dict[str, list[float]] = {name: [] for name in ways}
     for turn in range(effort.rounds):
         for name in list(ways)[:: -1 if turn % 2 else 1]:

@@ -1,6 +1,7 @@
 """Each fence, on a simulated GPU and on a real one, beside a control that shows what happens without it."""
 
 import contextlib
+import functools
 import gc
 import weakref
 
@@ -15,6 +16,7 @@ from ovrtx_device import (
     map_render_var_for_warp_reads,
     write_attribute_from_warp,
 )
+from ovrtx_device._device import has_ended
 from ovrtx_device.demo.builtin import DataAccess, Device
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import SimulationError, simulated_gpus
@@ -36,7 +38,7 @@ class Simulated:
         return self.gpus.default_stream(device)
 
     def goes_stale(self, count_stale):
-        with pytest.raises(SimulationError):
+        with pytest.raises(SimulationError, match=r"^Race"):
             count_stale()
         return True
 
@@ -274,33 +276,42 @@ def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
         assert consumer.values() == [1]
 
 
+def give_to_the_next_customer(block, address, size):
+    """A free whose memory is used again at once, as a pool's may be. A race is raised when the simulation ends."""
+    with contextlib.suppress(SimulationError):
+        if not has_ended(block.device):
+            fill(block, -1)
+
+
 def dropped_after_the_write(world, buffered):
     with world() as device, contextlib.ExitStack() as stack:
         binding = consumer = SlowConsumer(device, 3)
         if buffered:
             binding = stack.enter_context(BufferedBinding(consumer, device, count=3, dtype=wp.mat44d))
-        producer, alive, others = non_blocking_stream(device), [], []
-        for frame in (1, 2, 3):
+        producer, alive = non_blocking_stream(device), []
+        blocks = [wp.zeros(3, wp.mat44d, device) for _ in range(3)]
+        wp.synchronize_device(device)
+        for frame, block in enumerate(blocks, 1):
             with on(producer):
-                data = wp.empty(3, wp.mat44d, device)
+                reuse = functools.partial(give_to_the_next_customer, block)
+                data = wp.array(ptr=block.ptr, dtype=wp.mat44d, shape=3, device=device, deleter=reuse)
                 fill(data, frame)
                 write_attribute_from_warp(binding, data, device)
             alive.append(weakref.ref(data))
             del data
             gc.collect(0)
-            others += [wp.zeros(3, wp.mat44d, device) for _ in range(8)]
             if frame == 2:
                 wp.synchronize_device(device)
         stale = sum(seen != frame for frame, seen in enumerate(consumer.values(), 1))
-        assert [data() for data in alive[:2]] == [None, None]  # not held for ever
-        return stale
+        return stale, [data() is not None for data in alive]
 
 
 @pytest.mark.parametrize("buffered", [False, True], ids=["raw", "buffered"])
 def test_an_array_that_the_caller_drops_lives_until_it_has_been_read(world, buffered, monkeypatch):
-    assert dropped_after_the_write(world, buffered) == 0
+    stale, still_held = dropped_after_the_write(world, buffered)
+    assert (stale, still_held[:2]) == (0, [False, False])
     monkeypatch.setattr(f"ovrtx_device.{'_ring' if buffered else '_writes'}.hold", lambda *arguments: None)
-    assert world.goes_stale(lambda: dropped_after_the_write(world, buffered))
+    assert world.goes_stale(lambda: dropped_after_the_write(world, buffered)[0])
 
 
 def stale_reads(world, read, slow, make_stream=non_blocking_stream):

@@ -114,7 +114,11 @@ def _who_filled(evidence: Evidence, free: int, used: int) -> Verdict:
     pools = {pool.handle: pool.reserved_bytes or pool.used_bytes or 0 for pool in gpu.pools.values()}
     own = max(listed or 0, sum(pools.values()) + (gpu.torch_bytes or 0), gpu.mapped_bytes or 0)
     if 2 * own >= used:
-        return Verdict("this_process", f"This process filled the card: it holds {in_units(min(own, used))} {state}.")
+        summary = f"This process filled the card: it holds {in_units(min(own, used))} {state}."
+        idle = max(((pool.reserved_bytes or 0) - (pool.used_bytes or 0) for pool in gpu.pools.values()), default=0)
+        if 2 * idle > own:  # a pool grows before it gives up, and its release threshold may let it keep all of that
+            summary += f" {in_units(idle)} of it lies unused in its pool, as it does after a request that is too large."
+        return Verdict("this_process", summary)
 
     if listed:
         others = [process for process in processes if process.pid != evidence.pid and process.used_bytes]

@@ -76,10 +76,11 @@ def test_a_request_of_another_library(tmp_path, library):
 
 
 @needs("cuda-core")
-def test_cuda_core_gives_no_size_so_a_card_with_room_is_not_blamed(tmp_path):
+def test_cuda_core_gives_no_size_and_its_pool_keeps_what_it_took(tmp_path):
     report = report_of("too_large_for_cuda_core", tmp_path)
     assert report["failure"]["type"].startswith("cuda.core")
-    assert (report["failure"]["memory"], report["verdict"]["code"]) == ("gpu", "unknown")
+    assert (report["failure"]["memory"], report["verdict"]["code"]) == ("gpu", "this_process")
+    assert "unused in its pool" in report["verdict"]["summary"]
 
 
 @needs_the_cuda_extra
