@@ -16,6 +16,7 @@ from ovrtx_device import resolve_device
 GROUPS = {
     "points": stages.points,
     "transforms": stages.transforms,
+    "instancer": stages.instancer,
     "tiles": tiles.tiles,
     "with": calls.with_line,
     "graphs": calls.graphs,

@@ -13,6 +13,7 @@ from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_war
 from ovrtx_device.demo.builtin import read_stage
 from ovrtx_device.stage import StageWriter, stage_config
 
+_Frames = dict[str, Callable[[], object]]
 MATRIX_LANES, POINT_LANES = ovstage.DLDataType(2, 64, 16), ovstage.DLDataType(2, 32, 3)
 
 
@@ -62,10 +63,10 @@ class World:
             require_same("points", self.points.numpy(), **{name: np.concatenate(held)})
             require_same("sizes", 3 * np.array(self.sizes), **{name: np.array([len(row) for row in held])})
 
-    def race(self, effort: Effort, frames: dict[str, Callable[[], object]]) -> dict[str, float]:
-        """Time the frames, check each, and end the stage."""
+    def race(self, effort: Effort, frames: _Frames, beside: _Frames | None = None) -> dict[str, float]:
+        """Time the frames, and those of another stage ``beside`` them. Then check the former, and end the stage."""
         with self.resources:
-            times = race(self.device, effort, frames, self.drain)
+            times = race(self.device, effort, frames | (beside or {}), self.drain)
             for name, frame in frames.items():
                 self.check(name, frame)
             return times
@@ -143,11 +144,37 @@ def points(device: wp.Device, effort: Effort) -> Iterator[Row]:
             )
 
 
+def instancer(device: wp.Device, effort: Effort) -> Iterator[Row]:
+    """The same number of poses as the arrays of one PointInstancer, which avoids ovstage's cost for each prim."""
+    count = effort.size(65536)
+    world, one = World(device, count, []), World(device, 0, [count])
+    with one.resources:
+        writer = one.resources.enter_context(StageWriter(one.stage, device))
+        positions = writer.bind(one.meshes, "positions", wp.vec3f, [count])
+        orientations = writer.bind(one.meshes, "orientations", wp.quath, [count])
+        rotations = wp.full(count, wp.quath(0, 0, 0, 1), device=device)
+
+        def frame() -> None:
+            for binding, values in ((positions, one.points), (orientations, rotations)):
+                with map_attribute_for_warp_writes(binding, device) as out:
+                    wp.copy(out, values)
+            one.ordinal = writer.commit()
+
+        us = world.race(effort, {"prims": ours(world)}, beside={"instancer": frame})
+        require_same(
+            "instancer", one.points.numpy(), ours=read_stage(one.stage, one.meshes, "positions", one.ordinal)[0]
+        )
+    yield Row(f"Poses, {count:,} in one PointInstancer", "ours, with a prim each", us["prims"], us["instancer"])
+
+
 def transforms(device: wp.Device, effort: Effort) -> Iterator[Row]:
     for prims, pipelined_target in ((effort.size(1024), 1.7), (effort.size(65536), None)):
-        world = World(device, prims, [])
-        frames = {"map": by_hand(world, mapped=True), "write": by_hand(world), "ours": ours(world)}
-        us = world.race(effort, {**frames, "pipelined": ours(world, wait=False)})
+        world, apart = World(device, prims, []), World(device, prims, [])  # a map slows the writes that follow it
+        with apart.resources:
+            mapped = by_hand(apart, mapped=True)
+            frames = {"write": by_hand(world), "ours": ours(world), "pipelined": ours(world, wait=False)}
+            us = world.race(effort, frames, beside={"map": mapped})
+            apart.check("map", mapped)
         work, kept = f"Transforms, {prims:,} prims", "kept buffer, write, wait"
         yield Row(work, "ovstage's map and unmap", us["map"], us["ours"], 2.5)
         yield Row(work, kept, us["write"], us["ours"], 1.0)

@@ -13,7 +13,7 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._device import context_for, current_stream, handle_of, require_on
+from ovrtx_device._device import context_for, current_stream, handle_of, require_on, state_of
 
 # (DLPack type code, bits)
 SCALARS: dict[tuple[int, int], Any] = {
@@ -23,6 +23,7 @@ SCALARS: dict[tuple[int, int], Any] = {
     (6, 8): wp.bool,
 }
 _PYTHON_SCALARS = {float: wp.float32, int: wp.int32, bool: wp.bool}
+_REMEMBERED = 1024
 _CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _DLTENSOR = struct.Struct("PiiiBBHPPQ")  # data, device type and id, ndim, code, bits, lanes, shape, strides, offset
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -75,11 +76,21 @@ def import_tensor(source: Any, device: wp.Device | None, dtype: Any, what: str, 
     header = _bytes_at(_capsule_pointer(capsule, b"dltensor"))
     del capsule
     data, _, _, ndim, code, bits, lanes, shape_at, strides_at, offset = _DLTENSOR.unpack_from(header)
-    dtype, shape, strides = _layout(
-        code, bits, lanes, _integers(shape_at, ndim), _integers(strides_at, ndim) if strides_at else None, dtype, what
-    )
-    array = wp.array(ptr=data + offset, dtype=dtype, shape=shape, strides=strides, device=found, pinned=kind == _PINNED)
-    array._ref = lease
+    layout = (code, bits, lanes, _integers(shape_at, ndim), _integers(strides_at, ndim) if strides_at else None, dtype)
+
+    # From frame to frame only the address changes, and copying an array object is several times faster than making one.
+    patterns: dict[object, dict[str, Any]] = state_of(found, "_imported_layouts", dict)
+    pattern = patterns.get((kind, layout))
+    if pattern is None:
+        dtype, shape, strides = _as_array(*layout, what)
+        fresh = wp.array(
+            ptr=data + offset, dtype=dtype, shape=shape, strides=strides, device=found, pinned=kind == _PINNED
+        )
+        if len(patterns) >= _REMEMBERED:
+            patterns.clear()
+        pattern = patterns[kind, layout] = vars(fresh)
+    array = object.__new__(wp.array)
+    array.__dict__ = {**pattern, "ptr": data + offset, "_ref": lease}
     return array
 
 
@@ -152,8 +163,7 @@ def _integers(address: int, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"{count}q", _bytes_at(address)) if count else ()
 
 
-@functools.lru_cache(256)
-def _layout(
+def _as_array(
     code: int, bits: int, lanes: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: Any, what: str
 ) -> tuple[Any, tuple[int, ...], tuple[int, ...] | None]:
     scalar = SCALARS.get((code, bits))

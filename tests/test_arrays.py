@@ -100,6 +100,13 @@ def test_what_cannot_be_viewed_is_refused(tensor, dtype, error, said):
         seen(tensor, dtype)
 
 
+def test_a_second_import_of_a_layout_equals_an_array_that_warp_makes():
+    first, second = (np.zeros((2, 3), np.float32) for _ in range(2))
+    seen(first, wp.vec3f).fill_(wp.vec3f(1.0))
+    made = wp.array(ptr=second.ctypes.data, dtype=wp.vec3f, shape=(2,), device="cpu")
+    assert vars(seen(second, wp.vec3f)) | {"_ref": None} == vars(made)
+
+
 def test_the_view_shares_the_memory_and_keeps_it_alive():
     values = np.zeros((2, 3), np.float32)
     array, alive = seen(values, wp.vec3f), weakref.ref(values)

@@ -23,7 +23,7 @@ def test_every_benchmark_runs_at_a_small_size(tmp_path):
     report = json.loads((tmp_path / "b.json").read_text())
     assert report["version"] == 1
     kinds = {row["work"].split()[0].rstrip(",:") for row in report["rows"]}
-    assert kinds == {"Points", "Transforms", "Tiles", "The", "Ten-kernel", "Frame", "Growth"}
+    assert kinds == {"Points", "Transforms", "Poses", "Tiles", "The", "Ten-kernel", "Frame", "Growth"}
     assert report["memory"]["frames"] > 0
 
 
