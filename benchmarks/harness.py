@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -64,10 +65,13 @@ def race(
     calls = {}
     for name, way in ways.items():
         run(way, 2)
-        calls[name] = max(1, min(500, round(effort.seconds_a_burst / burst(way, 1))))
+        seconds = burst(way, 1)
+        least = max(1, min(8, int(0.2 / seconds)))  # enough to take in costs that come only every few frames
+        calls[name] = max(least, min(500, round(effort.seconds_a_burst / seconds)))
     samples: dict[str, list[float]] = {name: [] for name in ways}
-    for turn in range(effort.rounds):
-        for name in list(ways)[:: -1 if turn % 2 else 1]:
+    order = random.Random(0)
+    for _ in range(effort.rounds):
+        for name in order.sample(list(ways), len(ways)):
             samples[name].append(burst(ways[name], calls[name]))
     return {name: statistics.median(seconds) * 1e6 for name, seconds in samples.items()}
 

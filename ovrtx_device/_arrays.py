@@ -13,7 +13,7 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._device import context_for, current_stream, handle_of, require_on, state_of
+from ovrtx_device._device import context_for, current_stream, handle_of, has_ended, require_on, state_of
 
 # (DLPack type code, bits)
 SCALARS: dict[tuple[int, int], Any] = {
@@ -43,7 +43,12 @@ class Lease:
     def __del__(self) -> None:
         # A capsule's destructor may be a ctypes callback, which eats an exception in flight. Python shields that
         # exception during __del__, but not while it clears attributes. The stream also has to go last.
-        self.tensor = None
+        stream = self.stream
+        if stream is None or has_ended(stream.device):
+            self.tensor = None
+            return
+        with context_for(stream.device, stream):
+            self.tensor = None
 
 
 def import_tensor(source: Any, device: wp.Device | None, dtype: Any, what: str, fix: str | None = None) -> wp.array:

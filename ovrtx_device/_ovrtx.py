@@ -8,9 +8,9 @@ import math
 import sys
 from typing import Any
 
-from ovrtx_device._arrays import SCALARS, element, name_of, same_scalar
+from ovrtx_device._arrays import SCALARS, element, name_of
 
-_SHAPES = {1: (), 16: (4, 4)}  # for a binding that states only its number of components
+_MATRIX_SEMANTICS = (1, 9)  # XFORM_MAT4x4 and MATRIX
 
 
 class Device(enum.IntEnum):
@@ -46,7 +46,9 @@ def declared_type(binding: object) -> tuple[Any, tuple[int, ...]] | None:
     if dtype is None or not isinstance(lanes, int):
         return None
     scalar = SCALARS.get((getattr(dtype.code, "value", dtype.code), dtype.bits))
-    shape = getattr(binding, "shape", None) or _SHAPES.get(lanes, (lanes,))
+    shape = getattr(binding, "shape", None) or ()
+    if not shape and lanes > 1:  # bound by a semantic or a DLDataType
+        shape = (math.isqrt(lanes),) * 2 if getattr(binding, "semantic", 0) in _MATRIX_SEMANTICS else (lanes,)
     return None if scalar is None else (scalar, tuple(shape))
 
 
@@ -61,7 +63,7 @@ def _require_fits(declared: tuple[Any, tuple[int, ...]] | None, dtype: Any) -> N
     if declared is None:
         return
     held, shape = declared
-    if not same_scalar(held, scalar) or not (
+    if held is not scalar or not (
         inner == shape[len(shape) - len(inner) :] or (len(inner) == 2 and shape == (math.prod(inner),))
     ):
         raise TypeError(
@@ -72,4 +74,4 @@ def _require_fits(declared: tuple[Any, tuple[int, ...]] | None, dtype: Any) -> N
 
 def same_values(one: tuple[Any, tuple[int, ...]], other: tuple[Any, tuple[int, ...]]) -> bool:
     """Whether two (scalar type, shape) pairs describe the same bytes. ovrtx counts components, not axes."""
-    return same_scalar(one[0], other[0]) and math.prod(one[1]) == math.prod(other[1])
+    return one[0] is other[0] and math.prod(one[1]) == math.prod(other[1])

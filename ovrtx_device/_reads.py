@@ -11,7 +11,7 @@ import warp as wp
 
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import Lease, element, import_tensor
-from ovrtx_device._device import begin_hand_off, context_for, handle_of
+from ovrtx_device._device import begin_hand_off, context_for, handle_of, is_real
 from ovrtx_device._errors import clean_up_after, run_all
 from ovrtx_device._writes import unmap
 
@@ -69,20 +69,25 @@ def map_render_var_for_warp_reads(
     def release() -> None:
         stream = unmap(mapping, device, entered) if hasattr(mapping, "unmap") else None
         for array in arrays:  # ovrtx uses the stream only when the last view dies
-            if isinstance(lease := getattr(array, "_ref", None), Lease):
+            if is_real(device) and isinstance(lease := getattr(array, "_ref", None), Lease):
                 lease.stream = stream
 
     steps = [release] if mapping is mapped else [release, lambda: mapped.__exit__(None, None, None)]
     try:
         if host_wait and entered is not None:
             mapping.wait()
-        sources = _select(mapping, tensor)
-        arrays += (import_tensor(source, device, dtype, "the render output", _DRAWN_ELSEWHERE) for source in sources)
+        arrays += (
+            import_tensor(source, device, dtype, "the render output", _DRAWN_ELSEWHERE)
+            for source in _select(mapping, tensor)
+        )
         yield arrays[0] if tensor is None or isinstance(tensor, str) else tuple(arrays)
     except BaseException as error:
         clean_up_after(error, *steps)
         raise
-    run_all(steps)
+    else:
+        run_all(steps)
+    finally:
+        mapped = mapping = None  # so that a lease is the last to let go
 
 
 def _select(mapping: Any, tensor: str | Sequence[str] | None) -> list[Any]:

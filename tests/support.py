@@ -78,8 +78,9 @@ def held(stage, paths, attribute):
                 read.wait()
                 values.append(None)
                 for group in read.groups():
-                    row = group.data_row_index(0)
-                    value = group.array(row) if group.is_array else np.from_dlpack(group.dlpack(0))[row]
+                    column = getattr(group, "columns", [group])[0]  # ovstage 0.4 has columns
+                    row = column.data_row_index(0)
+                    value = column.array(row) if column.is_array else np.from_dlpack(column.dlpack(0))[row]
                     values[-1] = np.array(value).ravel()
                     stage.release_group(group)
     return values

@@ -111,6 +111,33 @@ def test_a_write_is_async_with_the_callers_own_arrays(handle, sent):
     binding.write.assert_called_once_with(data, data_access=0, cuda_stream=sent)
 
 
+def typed_binding(code, bits, lanes, semantic=0):
+    dtype = SimpleNamespace(code=SimpleNamespace(value=code), bits=bits, lanes=lanes)
+    return MagicMock(dtype=dtype, shape=None, semantic=semantic, is_array=False)
+
+
+@pytest.mark.parametrize(
+    ("lanes", "semantic", "dtype"), [(16, 1, wp.mat44d), (9, 9, wp.mat33d), (4, 9, wp.mat22d), (4, 0, wp.vec4d)]
+)
+def test_a_binding_with_no_shape_is_square_if_its_semantic_is_a_matrix(lanes, semantic, dtype, cpu):
+    with (
+        BufferedBinding(typed_binding(2, 64, lanes, semantic), cpu, count=1) as buffered,
+        map_attribute_for_warp_writes(buffered, cpu) as array,
+    ):
+        assert wp.types.types_equal(array.dtype, dtype)
+
+
+@pytest.mark.parametrize(
+    ("declared", "dtype"),
+    [((2, 64, 16), wp.vec4d), ((2, 64, 4, 9), wp.vec4d), ((6, 8, 1), wp.uint8), ((1, 8, 1), wp.bool)],
+)
+def test_a_dtype_that_ovrtx_would_not_give_is_refused_before_the_map(declared, dtype, cpu):
+    binding = typed_binding(*declared)
+    with pytest.raises(TypeError, match="Change the dtype"), map_attribute_for_warp_writes(binding, cpu, dtype):
+        pass
+    binding.map.assert_not_called()
+
+
 def test_a_magic_mock_device():
     binding, device = MagicMock(), MagicMock(spec=wp.Device)
     device.stream.cuda_stream = 17

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -373,6 +374,30 @@ def test_the_release_stream_outlives_the_last_view():
         del row
         assert alive() is None
         renderer.destroy()
+
+
+@pytest.mark.parametrize("view_escapes", [False, True])
+def test_a_release_on_the_default_stream_happens_with_its_gpu_current(view_escapes):
+    current = []
+
+    class Mapping:
+        def __init__(self):
+            self.image = wp.zeros(4, device="cuda:1")
+            self.__dlpack__, self.__dlpack_device__ = self.image.__dlpack__, self.image.__dlpack_device__
+
+        def unmap(self, stream):
+            assert stream == 1
+
+        def __del__(self):
+            current.append(wp.get_device("cuda").ordinal)
+
+    with simulated_gpus(2) as gpus, on(gpus.default_stream("cuda:1")):
+        var = SimpleNamespace(map=lambda **options: Mapping())
+        with map_render_var_for_warp_reads(var, gpus.devices[1], host_wait=False) as image:
+            wp.set_device("cuda:0")
+            image = image if view_escapes else None
+        del image
+        assert (current, wp.get_device("cuda").ordinal) == ([1], 0)
 
 
 def test_an_output_on_another_gpu_is_refused_and_released():
