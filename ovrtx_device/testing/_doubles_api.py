@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from numpy.typing import ArrayLike, NDArray
 
 from ovrtx_device.testing._doubles import record
+from ovrtx_device.testing._simulation import running_driver
 
 
 class Doubles:
@@ -39,7 +41,9 @@ class Doubles:
         """
         if (path, attribute) not in self._record.committed:
             known = ", ".join(f"{name} of {prim}" for prim, name in list(self._record.committed)[:5]) or "nothing"
-            raise KeyError(f"Expected a committed {attribute} of {path}; found {known}. Does the scene have that prim?")
+            hint = "What went to a real stage is not recorded: read the stage."
+            hint = hint if self._record.real_ovstage else "Does the scene have that prim?"
+            raise KeyError(f"Expected a committed {attribute} of {path}; found {known}. {hint}")
         return self._record.committed[path, attribute]()
 
     def fail_next(self, name: str, error: BaseException | None = None, *, on_wait: bool = False) -> None:
@@ -62,7 +66,10 @@ def _require_known(name: str, known: set[str]) -> None:
 
 @contextlib.contextmanager
 def ovrtx_doubles(
-    version: str = "0.5", *, pixels: Callable[[str, tuple[int, ...]], ArrayLike] | None = None
+    version: str = "0.5",
+    *,
+    pixels: Callable[[str, tuple[int, ...]], ArrayLike] | None = None,
+    real_ovstage: bool = False,
 ) -> Iterator[Doubles]:
     """Make ``import ovrtx`` and ``import ovstage`` give doubles. Enter it inside ``simulated_gpus``.
 
@@ -72,6 +79,8 @@ def ovrtx_doubles(
         version: The ovrtx release to behave as: ``"0.4"``, or ``"0.5"`` or later, which all behave as 0.5.
         pixels: Given a render var's source name and shape, returns its image. By default every value of every image
             is the number of the renderer's step, counted from 1, modulo 256.
+        real_ovstage: Replace only ovrtx. Its double then attaches to a real stage, and finds the render products in
+            it. For the CPU or a real GPU, not for simulated ones.
     """
     parsed = re.fullmatch(r"0\.([0-9]+)(?:\.([0-9]+))?", version) if isinstance(version, str) else None
     if parsed is None or int(parsed[1]) < 4:
@@ -84,16 +93,23 @@ def ovrtx_doubles(
         raise RuntimeError(
             "Expected one set of doubles at a time, found one in place. Use it, or leave its block first."
         )
+    if real_ovstage and running_driver():
+        raise RuntimeError(
+            "Expected the CPU or a real GPU for real_ovstage=True, found simulated GPUs, which ovstage does not know. "
+            "Leave out one or the other."
+        )
+    ovstage = importlib.import_module("ovstage") if real_ovstage else None
     from ovrtx_device.testing._doubles import modules  # here, since it brings the demo's back end with it
 
-    state = record.Record((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels)
+    state = record.Record((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels, real_ovstage=real_ovstage)
     vars(modules.ovrtx)["__version__"] = ".".join(map(str, state.version))
-    doubles = {module.__name__: module for module in (modules.ovrtx, modules.ovstage, modules.population)}
+    replaced = [modules.ovrtx] if real_ovstage else [modules.ovrtx, modules.ovstage, modules.population]
+    doubles = {module.__name__: module for module in replaced}
     displaced = {name: sys.modules[name] for name in doubles if name in sys.modules}
     sys.modules.update(doubles)
     record.records.append(state)
     try:
-        yield Doubles(state, modules.ovrtx, modules.ovstage)
+        yield Doubles(state, modules.ovrtx, ovstage or modules.ovstage)
     finally:
         record.records.clear()
         for name in doubles:

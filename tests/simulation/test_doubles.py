@@ -231,6 +231,28 @@ def test_pixels_are_the_callers_to_choose_and_a_step_can_be_asynchronous():
         assert np.from_dlpack(color.map()).tolist() == [[[8, 9, 10, 11]] * 4] * 2
 
 
+def test_a_reference_brings_a_product_that_can_come_back_in_another_size():
+    layer = """#usda 1.0 (defaultPrim = "P")
+        def RenderVar "Outside" { string sourceName = "HdrColor" }
+        def RenderProduct "P" { int2 resolution = (%d, 1)  rel orderedVars = [</P/C>, </Outside>]
+            def RenderVar "C" { string sourceName = "LdrColor" } }"""
+    with rig_on_second_gpu() as rig:
+        for width in (2, 3):
+            handle = rig.renderer.add_usd_reference_from_string(layer % width, "/New")
+            result = rig.renderer.step({"/New", PRODUCT}, 0.1)
+            [(path, color)] = result["/New"].frames[0].render_vars.items()
+            with map_render_var_for_warp_reads(color, rig.device) as pixels:
+                assert (path, pixels.shape) == ("/New/C", (1, width, 4))
+            del pixels
+            rig.renderer.remove_usd(handle)
+        with pytest.raises(RuntimeError, match="no render product /New"):
+            rig.renderer.step({"/New"}, 0.1)
+        with pytest.raises(RuntimeError, match="handle of a reference"):
+            rig.renderer.remove_usd(handle)
+        with pytest.raises(RuntimeError, match="absolute prim path"):
+            rig.renderer.add_usd_reference_from_string(layer, "New")
+
+
 def test_an_output_dies_with_the_result_of_its_step():
     with rig_on_second_gpu() as rig:
         color = rig.render()
@@ -298,6 +320,9 @@ def test_bad_input_is_explained():
                 ask("unmap")
         with pytest.raises(TypeError, match="Expected an exception"):
             doubles.fail_next("Renderer.step", RuntimeError)
+        with pytest.raises(AttributeError, match=r"double of ovstage\.population has no 'reset_usd'.*real_ovstage"):
+            doubles.ovstage.population.reset_usd(None)
+        assert doubles.ovstage.PopulationDomain.PHYSICS == 2
         with pytest.raises(KeyError, match="found nothing"):
             doubles.committed("/Ball", "omni:xform")
 

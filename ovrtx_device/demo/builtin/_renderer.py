@@ -52,7 +52,7 @@ class Renderer:
         self._store = Store(self._home.device)
         self._prims: dict[str, Prim] = {}
         self._products: dict[str, Product] = {}
-        self._spare: dict[str, list[wp.array]] = collections.defaultdict(list)
+        self._spare: dict[object, list[wp.array]] = collections.defaultdict(list)
         self._stage: Any = None
         self._destroyed = False
 
@@ -142,8 +142,11 @@ class Renderer:
                 images[source] = wp.zeros((product.height, product.width, channels), dtype, lane.device)
             if self._painter is not None:
                 self._painter(read, images)
-        output, sources = self._output_type, product.sources.items()
-        return Frame({var: output(var, name, images[name], lane, self._spare[var]) for var, name in sources})
+        render_vars = {}
+        for var, name in product.sources.items():
+            spare = self._spare[var, name, images[name].shape, lane]  # a path can come back as another image
+            render_vars[var] = self._output_type(var, name, images[name], lane, spare)
+        return Frame(render_vars)
 
     def _read_on_host(self, paths: list[str], attribute: str) -> NDArray[Any]:
         with self._home.current() as in_use:

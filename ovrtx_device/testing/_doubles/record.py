@@ -45,6 +45,7 @@ class Record:
     owners: list[Any] = field(default_factory=list)
     """Renderers and stages, to be drained on exit."""
     pixels: Callable[[str, tuple[int, ...]], Any] | None = None
+    real_ovstage: bool = False
 
 
 class _Running(threading.local):

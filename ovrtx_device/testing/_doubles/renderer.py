@@ -15,10 +15,11 @@ import warp as wp
 
 from ovrtx_device.demo.builtin import _renderer
 from ovrtx_device.demo.builtin._outputs import ProductOutput
-from ovrtx_device.demo.builtin._usda import find_products, parse_prims
-from ovrtx_device.testing._doubles import record
+from ovrtx_device.demo.builtin._usda import find_products
+from ovrtx_device.testing._doubles import record, scenes
 from ovrtx_device.testing._doubles.bindings import AttributeBinding, Operation
 from ovrtx_device.testing._doubles.outputs import RenderVarOutput
+from ovrtx_device.testing._doubles.stage import Stage
 
 _OTHER_CALLS = re.compile(r"(add|bind|clone|enqueue|map|open|query|read|remove|reset|unmap|update|write)_")
 
@@ -54,7 +55,7 @@ class Renderer(_renderer.Renderer):
     def __init__(self, config: Any = None) -> None:
         self._record = record.current()
         self.version = self._record.version
-        self._steps, self._stage_usda = 0, ""
+        self._steps, self._layers = 0, scenes.Layers()
         super().__init__(config, painter=self._paint)
         self._record.owners.append(self)
 
@@ -63,14 +64,45 @@ class Renderer(_renderer.Renderer):
             record.not_modelled(f"Renderer.{name}")
         raise AttributeError(f"The ovrtx double's Renderer has no attribute {name!r}.")
 
-    open_usd_from_string = record.recorded(_renderer.Renderer.open_usd_from_string)
-    attach_ovstage = record.recorded(_renderer.Renderer.attach_ovstage)
     detach_ovstage = record.recorded(_renderer.Renderer.detach_ovstage)
     bind_attribute = record.recorded(_renderer.Renderer.bind_attribute)
     bind_array_attribute = record.recorded(_renderer.Renderer.bind_array_attribute)
     read_attribute = record.recorded(_renderer.Renderer.read_attribute)
     read_array_attribute = record.recorded(_renderer.Renderer.read_array_attribute)
     destroy = record.recorded(_renderer.Renderer.destroy)
+
+    @record.recorded
+    def attach_ovstage(self, stage: Any) -> None:
+        if not isinstance(stage, Stage) and not self._record.real_ovstage:
+            raise TypeError(
+                f"Expected a Stage of the ovstage double, found {type(stage).__module__}.{type(stage).__name__}. "
+                "Import ovstage inside the block, or keep the real one with ovrtx_doubles(real_ovstage=True)."
+            )
+        super().attach_ovstage(stage)
+
+    @record.recorded
+    def open_usd_from_string(self, usda: str) -> None:
+        super().open_usd_from_string(usda)
+        self._layers.open(usda)
+
+    @record.recorded
+    def add_usd_reference_from_string(self, layer_content: str, prefix_path: str) -> int:
+        self._require_own_scene()
+        if not layer_content:
+            raise ValueError("Expected USDA text, found an empty string.")
+        handle = self._layers.add(layer_content, prefix_path)
+        self._prims |= self._layers.prims()
+        self._products = find_products(self._prims)
+        return handle
+
+    @record.recorded
+    def remove_usd(self, usd_handle: int) -> None:
+        self._require_own_scene()
+        before = self._layers.prims()
+        self._layers.remove(usd_handle)
+        after = self._layers.prims()
+        self._prims = {path: prim for path, prim in self._prims.items() if path not in before} | after
+        self._products = find_products(self._prims)
 
     @record.recorded
     def open_usd(self, path: str | os.PathLike[str]) -> None:
@@ -83,11 +115,10 @@ class Renderer(_renderer.Renderer):
     @record.recorded
     def step(self, render_products: set[str], delta_time: float, *, ordinal: int | None = None) -> Any:
         if self._stage is not None and ordinal is not None:
-            if ordinal > self._stage._floor:
-                raise RuntimeError(f"Ordinal {ordinal} is above the write floor, {self._stage._floor}: seal it first.")
-            if self._stage._usda != self._stage_usda:
-                self._stage_usda = self._stage._usda
-                self._products = find_products(parse_prims(self._stage_usda))
+            stage, is_double = self._stage, isinstance(self._stage, Stage)
+            if ordinal > (floor := stage._floor if is_double else scenes.floor_of(stage)):
+                raise RuntimeError(f"Ordinal {ordinal} is above the write floor, {floor}: seal it first.")
+            self._products = find_products(stage._prims) if is_double else scenes.products_of(stage, ordinal)
         self._steps += 1
         result = RenderProductSetOutputs(super().step(render_products, delta_time, ordinal=ordinal))
         for frame in (frame for product in result.values() for frame in product.frames):

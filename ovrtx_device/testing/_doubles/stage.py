@@ -15,7 +15,9 @@ from numpy.typing import NDArray
 
 from ovrtx_device.demo.builtin._store import gather
 from ovrtx_device.demo.builtin._streams import Lane, host_wait, make_wait
+from ovrtx_device.demo.builtin._usda import Prim
 from ovrtx_device.testing._doubles import record
+from ovrtx_device.testing._doubles.scenes import Layers
 from ovrtx_device.testing._doubles.stage_types import (
     ErrorCode,
     Operation,
@@ -136,7 +138,8 @@ class Stage:
         self._tokens = [""]
         self._path_lists: list[list[str] | None] = [None]
         self._cells: dict[tuple[str, str], _Cell] = {}
-        self._usda = ""
+        self._layers = Layers()
+        self._prims: dict[str, Prim] = {}  # those of the layers, when they were last loaded
         self._floor = 0
         self._lanes: dict[str, Lane] = {}
         self._unsealed: list[tuple[int, wp.Event]] = []

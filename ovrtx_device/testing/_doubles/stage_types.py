@@ -11,6 +11,7 @@ from ovrtx_device.testing._doubles import record
 
 Scope = enum.IntEnum("Scope", "ALL INCLUDE EXCLUDE", start=0)
 PrimMode = enum.IntEnum("PrimMode", "UPSERT INSERT", start=0)
+PopulationDomain = enum.IntFlag("PopulationDomain", "RENDERING PHYSICS")
 HierarchyComputationModel = enum.IntEnum(
     "HierarchyComputationModel", "INVALID CPU_INCREMENTAL GPU_INCREMENTAL GPU_GLOBAL RUNTIME_DEFAULT", start=0
 )
