@@ -10,7 +10,7 @@ import warp as wp
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import name_of, size_of
 from ovrtx_device._device import require_resolved
-from ovrtx_device._in_flight import Operation
+from ovrtx_device._in_flight import Operation, Ticket
 from ovrtx_device._ring import Ring
 from ovrtx_device._rows import Row, Rows
 
@@ -69,8 +69,8 @@ class BufferedBinding(Ring):
         rows = rows if whole is None else self._rows.split(whole[0])
         return [self._rows.view(row, self._device) for row in rows]
 
-    def _submit(self, described: Any, stream: int | None) -> Operation:
-        return self._binding.write_async(described, **_ovrtx.write_options(stream))
+    def _submit(self, described: Any, stream: int | None) -> Ticket:
+        return Ticket(self._binding.write_async(described, **_ovrtx.write_options(stream)))
 
 
 def _value_type(binding: object, dtype: Any) -> Any:

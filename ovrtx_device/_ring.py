@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -18,13 +17,12 @@ from ovrtx_device._device import (
     context_for,
     finish_stream,
     handle_of,
-    has_ended,
     memory_of,
     require_on,
     stream_after,
 )
 from ovrtx_device._errors import clean_up_after, run_all
-from ovrtx_device._in_flight import Operation, Ticket, enrol, hold
+from ovrtx_device._in_flight import Ticket, enrol, hold, tidy, when_dropped
 from ovrtx_device._rows import Row, Rows, whole_number
 
 _REMEMBERED = 4  # descriptions of callers' own arrays: enough for a simulation that rotates its states
@@ -46,14 +44,16 @@ class Ring:
         count = whole_number(slots, "slots", least=1, most=64)
         self._device, self._rows = device, rows
         self._lock = lock or threading.RLock()
-        self._slots = [_Slot(wp.zeros(rows.total, rows.dtype, memory_of(device)), stream) for _ in range(count)]
-        for slot in self._slots:
-            slot.buffer._in_ring = True  # tells ovrtx_device.graphs that this address will come back
+        self._slots = [_Slot(None, stream) for _ in range(count)]
         self._turn = 0
         self._own = _Slot(None, None)  # the last write of a caller's own arrays
         self._descriptions: dict[object, Any] = {}
         self._filling = self._closed = False
-        self._finalizer = weakref.finalize(self, _drain_unclosed, device, [*self._slots, self._own])
+        self._disarm = when_dropped(self, device, functools.partial(_drain, device, [*self._slots, self._own]))
+        tidy(device)
+        for slot in self._slots:  # last, so that running out of memory half way frees nothing that is being zeroed
+            slot.buffer = wp.zeros(rows.total, rows.dtype, memory_of(device))
+            slot.buffer._in_ring = True  # tells ovrtx_device.graphs that this address will come back
         enrol(device, self)
 
     def close(self) -> None:
@@ -63,15 +63,10 @@ class Ring:
             RuntimeError: A write failed and nothing has reported it yet. Everything is released all the same.
         """
         with self._lock:
-            if not self._closed:
+            if self._slots:
                 begin_hand_off(self._device)
-            self._closed = True
-            try:
-                run_all([functools.partial(_drain, self._device, [*self._slots, self._own]), self._release])
-            finally:
-                if not self._tickets():  # otherwise Ctrl-C cut a wait short, and the next call takes it up
-                    self._finalizer.detach()
-                    self._slots, self._own, self._descriptions = [], _Slot(None, None), {}
+                self._closed = True
+                _drain(self._device, [*self._slots, self._own], then=self._free)
 
     def __enter__(self) -> Self:
         return self
@@ -83,11 +78,17 @@ class Ring:
         """What ``_submit`` takes for this memory: ``whole`` if the rows lie back to back, else ``rows``."""
         raise NotImplementedError
 
-    def _submit(self, described: Any, stream: int | None) -> Operation:
+    def _submit(self, described: Any, stream: int | None) -> Ticket:
         raise NotImplementedError
 
     def _release(self) -> None:
-        """Give back whatever else the binding owns. May be called again."""
+        """Give back whatever else the binding owns."""
+
+    def _free(self) -> None:
+        if not self._tickets():  # otherwise Ctrl-C cut a wait short, and the next close takes it up
+            self._disarm()
+            self._slots, self._own, self._descriptions = [], _Slot(None, None), {}
+            run_all([self._release, functools.partial(tidy, self._device)])
 
     def _tickets(self) -> list[Ticket]:
         return [slot.ticket for slot in (*self._slots, self._own) if slot.ticket is not None]
@@ -120,12 +121,12 @@ class Ring:
             try:
                 yield array
             except BaseException as error:
-                clean_up_after(error, lambda: _follow_stream(device, slot))
+                clean_up_after(error, lambda: self._end_fill(slot))
                 raise
             with self._lock:
                 self._filling = mine = False
+                self._end_fill(slot)
                 self._require_free(device)
-                _follow_stream(device, slot)
                 if self._rows.count:
                     if slot.described is None:
                         slot.described = self._describe([], (slot.buffer.ptr or 0, self._rows.total))
@@ -134,6 +135,13 @@ class Ring:
         finally:
             if mine:
                 self._filling = False
+
+    def _end_fill(self, slot: _Slot) -> None:
+        with self._lock:
+            begin_hand_off(self._device)
+            slot.stream = stream_after(self._device, slot.stream)
+            if self._closed:  # inside the block, so the buffer is freed as soon as the caller drops it
+                finish_stream(self._device, slot.stream)
 
     def _publish(self, data: Any, device: wp.Device, stream: wp.Stream | None) -> None:
         """Submit a caller's own arrays where they lie, and wait, because the caller is free to refill them next."""
@@ -150,16 +158,26 @@ class Ring:
             if len(self._descriptions) > _REMEMBERED:
                 del self._descriptions[next(iter(self._descriptions))]
             own.buffer, own.stream = arrays, stream
-            ticket = self._hand_over(own, described)
             try:
-                ticket.wait()
+                self._hand_over(own, described).wait()
             finally:
-                hold(device, stream, (arrays, ticket))
-            own.buffer = None
+                if own.ticket is not None:
+                    own.ticket.finish()  # after Ctrl-C too, the arrays are the caller's again
+                hold(device, stream, (arrays, own.ticket))
+                own.buffer = None
 
     def _hand_over(self, slot: _Slot, described: Any) -> Ticket:
+        try:
+            return self._queue(slot, described)
+        except (KeyboardInterrupt, SystemExit) as error:
+            # The write may be queued with its operation lost. A repeat runs after it, and can be waited for.
+            if slot.ticket is None:
+                clean_up_after(error, lambda: self._queue(slot, described).wait())
+            raise
+
+    def _queue(self, slot: _Slot, described: Any) -> Ticket:
         with context_for(self._device, slot.stream):
-            slot.ticket = Ticket(self._submit(described, handle_of(slot.stream)))
+            slot.ticket = self._submit(described, handle_of(slot.stream))
         return slot.ticket
 
 
@@ -171,11 +189,6 @@ def close_after(error: BaseException | None, close: Callable[[], None]) -> None:
         clean_up_after(error, close)
 
 
-def _follow_stream(device: wp.Device, slot: _Slot) -> None:
-    begin_hand_off(device)
-    slot.stream = stream_after(device, slot.stream)
-
-
 def _reclaim(slot: _Slot) -> None:
     if (ticket := slot.ticket) is not None:
         ticket.finish()
@@ -183,12 +196,12 @@ def _reclaim(slot: _Slot) -> None:
         ticket.wait()
 
 
-def _drain_unclosed(device: wp.Device, slots: list[_Slot]) -> None:
-    if not has_ended(device):
-        _drain(device, slots)
+def _drain(device: wp.Device, slots: list[_Slot], then: Callable[[], None] = lambda: None) -> None:
+    """Wait for each write, even if some failed, and for the streams. ``then`` runs only if the streams are done."""
 
+    def finish_streams() -> None:
+        for stream in {id(slot.stream): slot.stream for slot in slots}.values():
+            finish_stream(device, stream)
+        then()
 
-def _drain(device: wp.Device, slots: list[_Slot]) -> None:
-    waits = [functools.partial(_reclaim, slot) for slot in slots]
-    streams = {id(slot.stream): slot.stream for slot in slots}.values()
-    run_all([*waits, *(functools.partial(finish_stream, device, stream) for stream in streams)])
+    run_all([*(functools.partial(_reclaim, slot) for slot in slots), finish_streams])

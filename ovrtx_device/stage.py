@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 import threading
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import warp as wp
 from ovrtx_device._arrays import SCALARS, element, name_of
 from ovrtx_device._device import begin_hand_off, is_cuda, require_resolved
 from ovrtx_device._errors import clean_up_after, run_all
-from ovrtx_device._in_flight import Operation, Ticket, enrol
+from ovrtx_device._in_flight import StageTicket, Ticket, enrol, wait_for_all, when_dropped
 from ovrtx_device._ring import Ring, close_after
 from ovrtx_device._rows import Row, Rows, whole_number
 
@@ -69,6 +70,7 @@ class StageWriter:
         self._written_at: int | None = None
         self.ordinal = ordinal
         enrol(device, self)
+        when_dropped(self, device, functools.partial(wait_for_all, self._sealing))
 
     @property
     def ordinal(self) -> int:
@@ -77,7 +79,8 @@ class StageWriter:
 
     @ordinal.setter
     def ordinal(self, ordinal: int) -> None:
-        self._ordinal = whole_number(ordinal, "the ordinal", most=_LAST_ORDINAL)
+        with self._lock:
+            self._ordinal = whole_number(ordinal, "the ordinal", most=_LAST_ORDINAL)
 
     def bind(
         self,
@@ -122,11 +125,11 @@ class StageWriter:
         with self._lock:
             self._require_idle()
             earlier, writes = self._sealing, self._writes()
-            run_all(ticket.wait for ticket in (earlier + writes if wait else earlier))
+            wait_for_all(earlier + writes if wait else earlier)
             sealed = self._ordinal
             self._ordinal += 1  # first, so that no interruption leaves it at or below the floor
-            seal = Ticket(self._stage.advance_write_floor(sealed))
-            self._sealing = [*writes, seal]
+            seal = StageTicket(self._stage.advance_write_floor(sealed), self._stage)
+            self._sealing[:] = [*writes, seal]
             if wait:
                 seal.wait()
             return sealed
@@ -135,7 +138,7 @@ class StageWriter:
         """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing."""
         with self._lock:
             self._require_idle()
-            run_all(ticket.wait for ticket in self._sealing + self._writes())
+            wait_for_all(self._sealing + self._writes())
 
     def close(self) -> None:
         """Wait for everything in flight and close every binding. Seals nothing, and can be repeated.
@@ -159,7 +162,7 @@ class StageWriter:
         return f"<StageWriter on {self._device}, {'closed' if self._closed else f'at ordinal {self._ordinal}'}>"
 
     def _tickets(self) -> list[Ticket]:
-        return self._sealing
+        return self._sealing.copy()
 
     def _writes(self) -> list[Ticket]:
         return [ticket for binding in self._bindings for ticket in binding._tickets()]
@@ -240,10 +243,10 @@ class StageBinding(Ring):
     def _tensor(self, row: Row) -> Any:
         return self._make_dltensor(self._rows.view(row, self._device), dtype=self._value_type)
 
-    def _submit(self, described: Any, stream: int | None) -> Operation:
+    def _submit(self, described: Any, stream: int | None) -> Ticket:
         writer = self._writer
         options = self._options if stream is None else {**self._options, "cuda_stream": stream}
-        operation: Operation = writer._stage.write_attribute(
+        operation = writer._stage.write_attribute(
             self._query, self._attribute, ordinal=writer._ordinal_to_write(), tensors=described, **options
         )
         if getattr(operation, "ok", True) is False:  # refused at the door, though only a wait says why
@@ -256,12 +259,11 @@ class StageBinding(Ring):
                     "with what the stage holds."
                 )
                 raise
-        return operation
+        return StageTicket(operation, writer._stage)
 
     def _release(self) -> None:
         with contextlib.suppress(ValueError):
-            if not self._tickets():
-                self._writer._bindings.remove(self)
+            self._writer._bindings.remove(self)
         run_all(lambda: _unless_destroyed(self._releases.pop()) for _ in range(len(self._releases)))
 
 
