@@ -133,13 +133,15 @@ def test_ctrl_c_does_not_end_the_wait_for_a_callers_array_and_a_second_does_not_
         assert (wait.call_count, alive()) == (interrupts + 2, None)
 
 
-def test_ctrl_c_in_the_wait_for_the_stream_frees_nothing(gpu, raw, mocker):
+@pytest.mark.parametrize("waiting_for", ["write", "stream"])
+def test_ctrl_c_in_close_frees_nothing(waiting_for, gpu, raw, mocker):
     ring = buffered(raw, gpu)
     with map_attribute_for_warp_writes(ring, gpu) as out:
         alive = weakref.ref(out)
     del out
     synchronize = mocker.patch.object(wp, "synchronize_stream", wraps=wp.synchronize_stream)
-    synchronize.side_effect = [KeyboardInterrupt, mocker.DEFAULT, mocker.DEFAULT]
+    wait = synchronize if waiting_for == "stream" else raw.write_async.return_value.wait
+    wait.side_effect = [KeyboardInterrupt, mocker.DEFAULT, mocker.DEFAULT]
     with pytest.raises(KeyboardInterrupt):
         ring.close()
     gc.collect()
@@ -156,23 +158,15 @@ def test_running_out_of_memory_half_way_frees_nothing_in_use(gpu, raw, mocker):
     assert zeros.call_count == 2
 
 
-def test_a_block_outlasts_its_closed_binding(raw, monkeypatch):
-    def close_inside():
-        with simulated_gpus(1) as gpus:
-            (device,) = gpus.devices
-            device.set_stream(gpus.non_blocking_stream(device))
-            ring = buffered(raw, device)
-            with pytest.raises(RuntimeError, match="closed"), map_attribute_for_warp_writes(ring, device) as out:
-                ring.close()
-                fill(out, 1)
-            del out
-            gc.collect()
-
-    close_inside()
-    raw.write_async.assert_not_called()
-    monkeypatch.setattr(BufferedBinding, "_end_fill", nothing)
-    with pytest.raises(SimulationError, match="Freed while in use"):
-        close_inside()
+def test_a_block_outlasts_its_closed_binding(gpu, raw):
+    ring = buffered(raw, gpu)
+    with pytest.raises(RuntimeError, match="closed"), map_attribute_for_warp_writes(ring, gpu) as out:
+        ring.close()
+        fill(out, 1)
+    assert gpu.stream.is_complete and not raw.mock_calls
+    fill(out, 2)
+    assert not gpu.stream.is_complete  # the control: unwaited work shows
+    wp.synchronize_stream(gpu.stream)
 
 
 @pytest.mark.ovstage
@@ -235,7 +229,8 @@ def test_each_entry_refuses_a_capture(device, raw):
     assert raw.mock_calls == []
 
 
-def test_a_binding_that_is_collected_during_a_capture_is_waited_for_afterwards(device, raw):
+@pytest.mark.parametrize("then", ["bind", "capture"])
+def test_a_binding_that_is_collected_during_a_capture_is_waited_for_afterwards(then, device, raw):
     data, ring, wait = wp.zeros(3, wp.mat44d), buffered(raw, device), raw.write_async.return_value.wait
     frame(ring, device)
     with wp.ScopedCapture(device) as capture:
@@ -244,8 +239,27 @@ def test_a_binding_that_is_collected_during_a_capture_is_waited_for_afterwards(d
         fill(data, 2)
     wp.capture_launch(capture.graph)
     assert (wait.call_count, data.numpy().min()) == (0, 2)
-    with buffered(raw, device):
+    with buffered(raw, device) if then == "bind" else CapturedFill(fill, device) as user:
+        if then == "capture":
+            user(data, 3)
         assert wait.call_count == 1
+
+
+def test_a_failure_that_is_not_yet_reported_does_not_keep_its_binding_alive(cpu, mocker):
+    failing = SimpleNamespace(write_async=lambda *_, **__: SimpleNamespace(wait=lambda: 1 / 0))
+    ring, report = buffered(failing, cpu), mocker.patch("sys.unraisablehook")
+    frame(ring, cpu)
+    CapturedFill(fill, cpu)(wp.zeros(3, wp.mat44d, cpu), 1)  # waits for the write, and leaves its failure pending
+    del ring
+    gc.collect()
+    assert report.call_args.args[0].exc_type is ZeroDivisionError
+
+
+def test_a_binding_that_outlives_its_simulation_waits_for_nothing(raw):
+    with simulated_gpus(1) as gpus:
+        frame(ring := buffered(raw, gpus.devices[0]), gpus.devices[0])
+    del ring
+    raw.write_async.return_value.wait.assert_not_called()
 
 
 def test_a_captured_split_gives_the_graph_its_arrays(device, mocker):
@@ -269,12 +283,12 @@ def test_devices_are_checked_at_the_side_doors(simulated, gpu, raw, mocker):
         resolve_device(gpu)
 
 
-def test_a_function_is_captured_with_its_gpu_and_a_stream_of_its_own_current(gpu, graphs):
-    seen = set()
-    with CapturedFill(lambda out: seen.add((wp.get_device().alias, gpu.stream)), gpu, stable=True) as replay:
-        replay(wp.zeros(1, device=gpu))
-    ((alias, stream),) = seen
-    assert alias == "cuda:1" and stream is not gpu.stream and stream.cuda_stream
+def test_a_function_is_captured_with_its_device_and_a_stream_of_its_own_current(gpu, cpu, graphs):
+    seen = {}
+    for device in (gpu, cpu):
+        with CapturedFill(lambda out: seen.update({str(wp.get_device()): gpu.stream}), device, stable=True) as replay:
+            replay(wp.zeros(1, device=device))
+    assert list(seen) == ["cuda:1", "cpu"] and seen["cuda:1"] is not gpu.stream
 
 
 def test_a_copy_node_is_redefined_with_its_gpu_current(simulated, gpu, mocker):
