@@ -22,9 +22,8 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
@@ -35,6 +34,7 @@ from ovrtx_device import (
     WarpDeviceMixin,
     map_attribute_for_warp_writes,
     map_render_var_for_warp_reads,
+    on_torch_stream,
     split_tiles,
     write_attribute_from_warp,
 )
@@ -131,19 +131,6 @@ def Scope "Rig" {{{cameras}
     }}
 }}
 """
-
-
-# Warp must see one wrapper for each stream: collecting a second one would reset its current stream.
-_wrapper_of = cache(wp.stream_from_torch)
-
-
-def on_torch_stream(device: wp.Device) -> Any:
-    """Run Warp on torch's current stream, after the work on Warp's own stream and before what is queued there next."""
-    if device.is_cuda:
-        stream = torch.cuda.current_stream(device.ordinal)
-        if stream.cuda_stream != (device.stream.cuda_stream or 0):
-            return wp.ScopedStream(_wrapper_of(stream), sync_enter=True, sync_exit=True)
-    return nullcontext()
 
 
 class LabRenderer(WarpDeviceMixin, ABC):

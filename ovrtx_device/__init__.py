@@ -7,6 +7,7 @@ from ovrtx_device._mixin import WarpDeviceMixin
 from ovrtx_device._rank import device_for_rank
 from ovrtx_device._reads import map_render_var_for_warp_reads
 from ovrtx_device._tiles import split_tiles
+from ovrtx_device._torch import on_torch_stream
 from ovrtx_device._writes import map_attribute_for_warp_writes, write_attribute_from_warp
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "device_for_rank",
     "map_attribute_for_warp_writes",
     "map_render_var_for_warp_reads",
+    "on_torch_stream",
     "resolve_device",
     "split_tiles",
     "stream_handle",

@@ -79,10 +79,10 @@ def current_stream(device: wp.Device) -> wp.Stream | None:
 
 
 def require_resolved(device: object) -> None:
-    if not is_real(device) and (device is None or isinstance(device, str | int) or _is_torch_device(device)):
+    if not is_real(device) and not any(hasattr(device, name) for name in ("ordinal", "stream", "is_cuda")):
         raise TypeError(
             f"Expected a resolved Warp device, found {device!r}. Call resolve_device(...) once and pass its result, "
-            "or pass the mixin's self.warp_device."
+            "or pass the mixin's self.warp_device. If you did, check the order of the arguments."
         )
 
 
@@ -103,14 +103,15 @@ def context_for(device: wp.Device, stream: wp.Stream | None) -> contextlib.Abstr
     """A scope for passing ``stream`` on. To CUDA, "the default stream" is that of whichever GPU is current."""
     if stream is None or stream.cuda_stream or not is_real(device):
         return _NO_SCOPE
-    return wp.ScopedDevice(device)  # type: ignore[no-any-return]
+    # Not wp.ScopedDevice, which also swaps the default device that all threads share.
+    return device.context_guard  # type: ignore[no-any-return]
 
 
 def stream_after(device: wp.Device, earlier: wp.Stream | None) -> wp.Stream | None:
     """The stream current now, first ordered behind ``earlier`` if that is another one. Does not block."""
     stream = current_stream(device)
     if stream is not earlier and stream is not None and earlier is not None and is_real(device):
-        with wp.ScopedDevice(device):  # either may be the default stream: see context_for
+        with device.context_guard:  # either may be the default stream: see context_for
             stream.wait_stream(earlier)
     return stream
 
@@ -129,7 +130,10 @@ def require_on(device: wp.Device, found: wp.Device, what: str, fix: str | None =
     if is_real(device) != is_real(found):
         return  # a stand-in GPU's tensors are real CPU arrays
     if is_real(device) or getattr(found, "ordinal", None) != getattr(device, "ordinal", None):
-        fix = fix or f"Allocate it with device='{device}'; without one, Warp uses its default device."
+        fix = (
+            fix
+            or f"Allocate it with device='{device}', or move it there. With no device=, each library uses its default."
+        )
         raise DeviceMismatchError(f"Expected {what} on {device}, found it on {found}. {fix}")
 
 

@@ -1,10 +1,17 @@
-"""The library's one exception, and the rule that a failed clean-up never hides the first error."""
+"""The library's one exception, a check of foreign objects, and the rule that a clean-up never hides an error."""
 
 from collections.abc import Callable, Iterable
 
 
 class DeviceMismatchError(ValueError):
     """Two things that must be on one device are not. The message names both devices and the fix."""
+
+
+def require_method(thing: object, method: str, wanted: str) -> None:
+    if not hasattr(thing, method):
+        raise TypeError(
+            f"Expected {wanted} as the first argument, found {type(thing).__name__}, which has no {method}()."
+        )
 
 
 def clean_up_after(error: BaseException, *steps: Callable[[], object]) -> None:

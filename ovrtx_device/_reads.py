@@ -12,7 +12,7 @@ import warp as wp
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import Lease, element, import_tensor
 from ovrtx_device._device import begin_hand_off, context_for, handle_of, is_real
-from ovrtx_device._errors import clean_up_after, run_all
+from ovrtx_device._errors import clean_up_after, require_method, run_all
 from ovrtx_device._writes import unmap
 
 _DRAWN_ELSEWHERE = (
@@ -51,6 +51,7 @@ def map_render_var_for_warp_reads(
         DeviceMismatchError: The output was drawn on another GPU.
     """
     entered = begin_hand_off(device)
+    require_method(render_var, "map", "one of frame.render_vars")
     if dtype is not None:
         element(dtype)
     if host_wait is None:

@@ -85,6 +85,10 @@ def _plan(tiled: tuple[Any, _Axes, _Axes], out: tuple[Any, _Axes, _Axes], column
     widens = _check_scalars(source.dtype, target.dtype)
     if 0 in target.shape:
         return None
+    if any(length > 1 and stride == 0 for length, stride in zip(target.shape, target.strides, strict=True)):
+        raise ValueError(
+            f"Expected out to have memory for each value, found strides {target.strides}. Do not expand it."
+        )
     columns = columns or math.isqrt(target.shape[0] - 1) + 1
     _check_bounds(source.shape, target.shape, columns)
     plan = functools.partial(_Plan, columns=columns, source_reach=_reach(source), target_reach=_reach(target))

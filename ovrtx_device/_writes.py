@@ -11,9 +11,12 @@ import warp as wp
 from ovrtx_device import _ovrtx
 from ovrtx_device._arrays import import_tensor, name_of, require_contiguous, scalar_layout
 from ovrtx_device._device import begin_hand_off, context_for, handle_of, stream_after
-from ovrtx_device._errors import clean_up_after
+from ovrtx_device._errors import clean_up_after, require_method
 from ovrtx_device._in_flight import hold
 from ovrtx_device._ring import Ring
+
+_A_BINDING = "an ovrtx binding, a BufferedBinding or the result of StageWriter.bind"
+_MAPPED_ELSEWHERE = "Create the renderer with RendererConfig(active_cuda_gpus=self.active_cuda_gpus)."
 
 
 class MappableBinding(Protocol):
@@ -49,6 +52,7 @@ def map_attribute_for_warp_writes(
         return
 
     # Every unmap commits, so all that can be checked is checked before there is a mapping.
+    require_method(binding, "map", _A_BINDING)
     if _ovrtx.is_array(binding):
         raise TypeError(
             "Expected a fixed-size attribute, found an array attribute, which ovrtx cannot map. "
@@ -85,6 +89,7 @@ def write_attribute_from_warp(binding: WritableBinding | Ring, data: Any, device
         binding._publish(data, device, stream)
         return
 
+    require_method(binding, "write", _A_BINDING)
     listed = isinstance(data, list | tuple)
     _check_raw_write(binding, list(data) if listed else [data], listed, device)
     data = list(data) if isinstance(data, tuple) else data
@@ -104,9 +109,6 @@ def unmap(mapping: Any, device: wp.Device, entered: wp.Stream | None) -> wp.Stre
         with context_for(device, stream):
             mapping.unmap(stream=handle_of(stream))
     return stream
-
-
-_MAPPED_ELSEWHERE = "Create the renderer with RendererConfig(active_cuda_gpus=self.active_cuda_gpus)."
 
 
 def _check_raw_write(binding: object, items: list[Any], listed: bool, device: wp.Device) -> None:

@@ -7,7 +7,12 @@ import numpy as np
 import pytest
 import warp as wp
 
-from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
+from ovrtx_device import (
+    BufferedBinding,
+    map_attribute_for_warp_writes,
+    map_render_var_for_warp_reads,
+    write_attribute_from_warp,
+)
 from ovrtx_device.demo import builtin
 from tests.support import PATHS, bind_points, bind_xforms, fill, make_renderer, points_in, xforms_in
 
@@ -69,7 +74,7 @@ def test_bad_data_is_refused_and_loses_nothing(make, error, said, xforms, render
     assert (xforms_in(renderer) == 1).all()
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda:0", 0, None])
+@pytest.mark.parametrize("name", ["cpu", "cuda:0", 0, None, wp.mat44d])
 def test_a_device_that_is_not_resolved(name, xforms):
     with pytest.raises(TypeError, match="resolve_device"), map_attribute_for_warp_writes(xforms, name):
         pass
@@ -77,6 +82,14 @@ def test_a_device_that_is_not_resolved(name, xforms):
         write_attribute_from_warp(xforms, wp.zeros(3, wp.mat44d), name)
     with pytest.raises(TypeError, match="resolve_device"):
         BufferedBinding(xforms, name, count=3)
+
+
+@pytest.mark.parametrize("hand_off", [map_attribute_for_warp_writes, map_render_var_for_warp_reads])
+def test_something_else_as_the_first_argument(hand_off, cpu):
+    with pytest.raises(TypeError, match="as the first argument, found dict"), hand_off({}, cpu):
+        pass
+    with pytest.raises(TypeError, match="as the first argument, found array"):
+        write_attribute_from_warp(wp.zeros(1, device=cpu), {}, cpu)
 
 
 @pytest.mark.torch

@@ -14,7 +14,7 @@ import ovrtx_device
 
 PACKAGE = Path(ovrtx_device.__file__).parent
 PUBLIC = ["", ".stage", ".graphs", ".gpus", ".oom", ".testing", ".testing.contract"]
-FEATURES = {"_mixin", "_rank", "stage", "graphs", "gpus", "oom"}
+FEATURES = {"_mixin", "_rank", "_torch", "stage", "graphs", "gpus", "oom"}
 LAYERS = [
     {"_device", "_arrays", "_rows", "_ovrtx", "_in_flight", "_errors"},
     {"_writes", "_reads", "_buffers", "_ring", "_tiles", "_tile_kernels"},

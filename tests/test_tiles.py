@@ -139,10 +139,14 @@ def test_a_repeated_split_sees_new_pixels_and_keeps_no_array_alive(device):
     assert alive() is None
 
 
-def test_in_place_is_refused_and_no_cameras_is_nothing(cpu):
+def test_shared_memory_is_refused_and_no_cameras_is_nothing(cpu):
     tiled = wp.zeros((8, 8, 4), wp.uint8, cpu)
     with pytest.raises(ValueError, match="share memory"):
         split_tiles(tiled, tiled.reshape((4, 4, 4, 4)))
+    with pytest.raises(ValueError, match="memory for each value"):
+        split_tiles(
+            tiled, wp.array(ptr=tiled.ptr + 4096, dtype=wp.uint8, shape=(4,) * 4, strides=(0, 16, 4, 1), device=cpu)
+        )
     assert split_tiles(tiled, wp.zeros((0, 4, 4, 4), wp.uint8, cpu)) is None
 
 
