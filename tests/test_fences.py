@@ -255,6 +255,7 @@ def test_a_failure_that_is_not_yet_reported_does_not_keep_its_binding_alive(cpu,
     assert report.call_args.args[0].exc_type is ZeroDivisionError
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_binding_that_outlives_its_simulation_waits_for_nothing(raw):
     with simulated_gpus(1) as gpus:
         frame(ring := buffered(raw, gpus.devices[0]), gpus.devices[0])
