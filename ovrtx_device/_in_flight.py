@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import threading
 import weakref
@@ -12,6 +13,8 @@ import warp as wp
 
 from ovrtx_device._device import context_for, has_ended, is_real, state_of
 from ovrtx_device._errors import run_all
+
+_finalizers: set[Any] = set()
 
 
 class Operation(Protocol):
@@ -138,7 +141,16 @@ def when_dropped(owner: object, device: wp.Device, clean_up: Callable[[], object
 
     The collector can strike during a capture, which any wait would spoil. The clean-up then falls to ``tidy``.
     """
-    return weakref.finalize(owner, _outside_capture, device, clean_up).detach
+    finalizer = weakref.finalize(owner, _outside_capture, device, clean_up)
+    _finalizers.difference_update([other for other in list(_finalizers) if not other.alive])
+    _finalizers.add(finalizer)
+    atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
+    atexit.register(_finalize_all)
+    return finalizer.detach
+
+
+def _finalize_all() -> None:
+    run_all(list(_finalizers))
 
 
 def _outside_capture(device: wp.Device, clean_up: Callable[[], object]) -> None:

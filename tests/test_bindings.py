@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -203,6 +205,22 @@ def test_every_write_is_waited_for_at_the_end_even_if_one_fails(ending, cpu, moc
     del binding
     gc.collect()
     assert [operation.wait.call_count for operation in operations] == [1, 1]
+
+
+def test_an_unclosed_binding_is_drained_at_exit_before_ovrtx_shuts_down():
+    script = """
+import atexit, types, weakref, warp as wp
+from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes
+weakref.finalize(wp, int)  # as importing torch does
+cpu = wp.get_device("cpu")
+atexit.register(print, "shut down")
+raw = types.SimpleNamespace(write_async=lambda *_, **__: types.SimpleNamespace(wait=lambda: print("waited")))
+binding = BufferedBinding(raw, cpu, count=1, dtype=float)
+with map_attribute_for_warp_writes(binding, cpu):
+    pass
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.splitlines()[-2:] == ["waited", "shut down"]
 
 
 def test_the_dtype_follows_from_a_semantic(renderer, device):

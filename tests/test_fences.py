@@ -18,6 +18,7 @@ from ovrtx_device import (
     split_tiles,
     write_attribute_from_warp,
 )
+from ovrtx_device._in_flight import tidy
 from ovrtx_device.graphs import CapturedFill, CapturedRead, _copy_node
 from ovrtx_device.stage import StageWriter
 from ovrtx_device.testing import SimulationError, simulated_gpus
@@ -325,19 +326,22 @@ def test_a_graphs_arrays_outlive_its_last_replay(ending, gpu, graphs):
     del out
     assert alive() is not None
     if ending == "close":
-        replay.close()  # frees `out`, which the simulation reports unless the stream has been waited for
-    del replay
+        replay.close()
+    else:
+        del replay
     gc.collect()
-    assert (alive() is None) == (ending == "close")
+    assert alive() is None  # which the simulation reports unless the stream has been waited for
 
 
-def test_a_graph_that_is_collected_during_a_capture_records_no_event(gpu, graphs, mocker):
+def test_a_graph_that_is_collected_during_a_capture_is_waited_for_after_it(gpu, graphs, mocker):
     replay = CapturedFill(nothing, gpu, stable=True)
     replay(wp.zeros(1, device=gpu))
-    wp.synchronize_device(gpu)
-    record = mocker.spy(wp.Stream, "record_event")
-    mocker.patch.object(wp.Device, "is_capturing", True)
+    wait = mocker.spy(wp, "synchronize_stream")
+    capturing = mocker.patch.object(wp.Device, "is_capturing", mocker.PropertyMock(return_value=True))
     del replay
     gc.collect()
-    record.assert_not_called()
+    wait.assert_not_called()
+    capturing.return_value = False
+    tidy(gpu)
+    wait.assert_called_once_with(gpu.stream)
     mocker.stopall()

@@ -125,7 +125,7 @@ def test_it_captures_under_torchs_default_stream_and_replays_on_the_current_one(
         delay(gpu, 50)
         source.fill_(99)
     with wp.ScopedStream(streams[2], sync_enter=False):
-        fill._last_stream = streams[2]
+        fill._last.stream = streams[2]
         fill(outs[0], source)
     assert values(outs[0]) == [{11}]
 

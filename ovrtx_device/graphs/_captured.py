@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, Self
 import warp as wp
 
 from ovrtx_device._device import begin_hand_off, context_for, finish_stream, require_on, require_resolved, stream_after
-from ovrtx_device._in_flight import hold, settle
+from ovrtx_device._in_flight import hold, settle, when_dropped
 from ovrtx_device._ring import close_after
 from ovrtx_device._rows import whole_number
 from ovrtx_device.graphs import _copy_node
@@ -44,6 +45,18 @@ class _Recording:
     copy: _copy_node.CopyNode | None
 
 
+@dataclasses.dataclass
+class _Last:
+    """The stream of the last replay, and the graphs that must outlive it."""
+
+    stream: wp.Stream | None
+    recordings: list[_Recording]
+
+    def finish(self, device: wp.Device) -> None:
+        finish_stream(device, self.stream)
+        self.recordings.clear()
+
+
 class _Captured:
     _fills: ClassVar[bool]
 
@@ -66,8 +79,9 @@ class _Captured:
         self._counts = dataclasses.asdict(GraphCounts())
         self._misses = 0
         self._capture_stream: wp.Stream | None = None
-        self._last_stream: wp.Stream | None = None
+        self._last = _Last(None, self._recordings)
         self._closed = False
+        self._disarm = when_dropped(self, device, functools.partial(self._last.finish, device))
 
     @property
     def counts(self) -> GraphCounts:
@@ -91,7 +105,7 @@ class _Captured:
         stable = array.device is device and (hasattr(array, "_in_ring") if self._stable is None else self._stable)
         first = _identity(array) if stable else (array.shape, array.dtype, array.is_contiguous)
         key = (first, *map(_identity, arguments))
-        self._last_stream = stream_after(device, self._last_stream)  # the staging buffers serve every stream
+        self._last.stream = stream_after(device, self._last.stream)  # the staging buffers serve every stream
         recording = self._find(key) or self._capture(key, array, arguments, stable)
 
         with context_for(device, stream):
@@ -108,18 +122,16 @@ class _Captured:
     def close(self) -> None:
         """Block until the last replay is done, then free the graphs and let go of their arrays. Can be repeated."""
         if not self._closed:
-            finish_stream(self._device, self._last_stream)
-        self._closed, self._recordings = True, []
+            begin_hand_off(self._device)
+            self._last.finish(self._device)
+            self._disarm()
+            self._closed = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         close_after(error, self.close)
-
-    def __del__(self) -> None:
-        if getattr(self, "_recordings", None) and not self._device.is_capturing:
-            hold(self._device, self._last_stream, self._recordings)
 
     def _find(self, key: object) -> _Recording | None:
         for index, recording in enumerate(self._recordings):
@@ -158,7 +170,7 @@ class _Captured:
         recording = _Recording(key, capture.graph, guards, (array if stable else None, arguments), staging, copy)
         self._recordings.insert(0, recording)
         if len(self._recordings) > self._max_graphs:
-            hold(device, self._last_stream, self._recordings.pop())
+            hold(device, self._last.stream, self._recordings.pop())
         self._counts["captures"] += 1
         return recording
 
