@@ -110,8 +110,9 @@ def read_back(stage: Any, path: str, attribute: str, ordinal: int) -> NDArray[An
     ):
         read.wait()
         group = read.fetch_next()
-        row = group.data_row_index(0)
-        value = np.array(group.array(row) if group.is_array else np.from_dlpack(group.dlpack(0))[row])
+        column = getattr(group, "columns", [group])[0]  # ovstage 0.4 keeps the data in columns
+        row = column.data_row_index(0)
+        value = np.array(column.array(row) if column.is_array else np.from_dlpack(column.dlpack(0))[row])
         stage.release_group(group)
     return value.ravel()
 

@@ -107,6 +107,8 @@ class Renderer:
         self._require_alive()
         if (ordinal is None) != (self._stage is None):
             raise RuntimeError("step takes an ordinal if a stage is attached, and only then.")
+        if not render_products:
+            raise ValueError("step takes at least one render product.")
         if unknown := set(render_products) - set(self._products):
             raise RuntimeError(f"There is no render product {min(unknown)}; the scene has {list(self._products)}.")
         return {path: ProductOutput([self._draw(self._products[path], ordinal)]) for path in sorted(render_products)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,15 @@ def gather(rows: list[wp.array], device: wp.Device, in_use: list[object]) -> wp.
     return column
 
 
+def values_of(group: Any) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Each prim of an ovstage read group: its index in the group's path list, and a flat copy of its value."""
+    column = getattr(group, "columns", [group])[0]  # ovstage 0.4 keeps the data in columns
+    table = None if column.is_array else np.from_dlpack(column.dlpack(0))
+    for prim in range(group.prim_count):
+        row = column.data_row_index(prim)
+        yield group.prim_index(prim), np.array(column.array(row) if table is None else table[row]).ravel()
+
+
 def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> list[NDArray[Any]]:
     """What an ovstage stage holds for each prim at ``ordinal``, as flat copies on the host."""
     import ovstage
@@ -75,12 +85,7 @@ def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> li
         for group in read.groups():
             stack.callback(stage.release_group, group)
             names = dictionary.get_path_strings(group.prim_list)
-            table = None if group.is_array else np.from_dlpack(group.dlpack(0))
-            for prim in range(group.prim_count):
-                row = group.data_row_index(prim)
-                found[names[group.prim_index(prim)]] = np.array(
-                    group.array(row) if table is None else table[row]
-                ).ravel()
+            found |= {names[index]: values for index, values in values_of(group)}
     if missing := [path for path in paths if path not in found]:
         raise RuntimeError(f"The stage has no {attribute} for {missing[0]}.")
     return [found[path] for path in paths]

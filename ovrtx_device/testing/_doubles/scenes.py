@@ -6,9 +6,9 @@ import itertools
 import re
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from ovrtx_device.demo.builtin._store import values_of
 from ovrtx_device.demo.builtin._usda import Prim, Product, parse_prims
 
 
@@ -70,7 +70,7 @@ def products_of(stage: Any, ordinal: int) -> dict[str, Product]:
     with ovstage.PathDictionary(stage) as dictionary:
 
         def read(kind: str, attribute: str) -> dict[str, NDArray[Any]]:
-            values = {}
+            values: dict[str, NDArray[Any]] = {}
             of_kind = ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.IN, [kind])])
             tokens, latest = [dictionary.intern_token(attribute)], ovstage.OrdinalRange.latest(ordinal)
             with stage.query(of_kind) as query:
@@ -79,10 +79,7 @@ def products_of(stage: Any, ordinal: int) -> dict[str, Product]:
                     reading.wait()
                     for group in reading.groups():
                         paths = dictionary.get_path_strings(group.prim_list)
-                        for prim in range(group.prim_count):
-                            row = group.data_row_index(prim)
-                            value = group.array(row) if group.is_array else np.from_dlpack(group.dlpack(0))[row]
-                            values[paths[group.prim_index(prim)]] = np.array(value).ravel()
+                        values |= {paths[index]: value for index, value in values_of(group)}
                         stage.release_group(group)
             return values
 

@@ -10,6 +10,7 @@ import numpy as np
 import warp as wp
 
 from ovrtx_device._device import stream_handle
+from ovrtx_device.demo.builtin._store import values_of
 from ovrtx_device.testing.contract._checks import Checks, expect, late_stream, raises, transforms
 
 _PATHS = ["/World/A", "/World/B"]
@@ -33,14 +34,11 @@ class Scene:
         """Each prim's values, flat: the shapes that ovstage gives them depend on its release."""
         latest = self.ovstage.OrdinalRange.latest(self.seal() if ordinal is None else ordinal)
         read = self.stage.read_attributes(self.query, [self.paths.intern_token(attribute)], latest)
-        rows = {}
+        rows: dict[int, list[float]] = {}
         try:
             read.wait()
             for group in read.groups():
-                tensors = [np.array(group.array(i)) for i in range(group.tensor_count)]
-                data = tensors if group.is_array else tensors[0].reshape(group.data_count, -1)
-                for i in range(group.prim_count):
-                    rows[group.prim_index(i)] = data[group.data_row_index(i)].ravel().tolist()
+                rows |= {index: values.tolist() for index, values in values_of(group)}
                 self.stage.release_group(group)
         finally:
             read.release().wait()
