@@ -47,6 +47,7 @@ class FakeGpu:
     active: bool = True
     pool: int = 0  # this process's bytes in the pool
     direct: int = 0  # and outside it
+    pool_unused: int = 0  # of those in the pool
     pool_peak: int = 0
     compute: dict = field(default_factory=dict)
     graphics: dict = field(default_factory=dict)
@@ -110,7 +111,8 @@ class Machine:
 
         def pool_size(pool, name):
             gpu = self.gpus[pool - 200]
-            return ok({"RELEASE_THRESHOLD": 0, "RESERVED_MEM_HIGH": max(gpu.pool, gpu.pool_peak)}.get(name, gpu.pool))
+            sizes = {"RELEASE_THRESHOLD": 0, "RESERVED_MEM_HIGH": max(gpu.pool, gpu.pool_peak)}
+            return ok((sizes | {"USED_MEM_CURRENT": gpu.pool - gpu.pool_unused}).get(name, gpu.pool))
 
         def owner(address):
             ordinal, offset = divmod(address - ADDRESSES.start, 100 * GIB)

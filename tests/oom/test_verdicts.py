@@ -6,7 +6,7 @@ from ovrtx_device.oom import _cuda
 from tests.oom.machine import GIB, MIB, Status, warp_error
 
 ME = os.getpid()
-OTHER = ME + 1
+OTHER = 5_000_000  # above any real pid, and the same in every xdist worker
 NO_SIZE = "CUDA error: out of memory"
 
 
@@ -14,6 +14,7 @@ NO_SIZE = "CUDA error: out of memory"
     ("gpu", "host", "code", "words"),
     [
         ({"pool": 23 * GIB}, {}, "this_process", "it holds 23.0 GiB of the 23.9 GiB in use"),
+        ({"pool": 23 * GIB, "pool_unused": 22 * GIB}, {}, "this_process", "22.0 GiB of it lies unused in its pool"),
         ({"direct": 23 * GIB}, {}, "this_process", "it holds 23.0 GiB"),
         ({"graphics": {ME: 22 * GIB}}, {"graphics_loaded": True}, "this_process", "it holds 22.0 GiB"),
         ({"compute": {ME: GIB, OTHER: 22 * GIB}}, {}, "other_process", f"pid {OTHER}, with 22.0 GiB"),
