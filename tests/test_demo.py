@@ -98,7 +98,7 @@ def test_a_missing_back_end_is_one_line(backend, monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(sys.modules, backend, None)
     assert demo(tmp_path, "--backend", backend) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert f'pip install "ovrtx-device[{backend}' in line
+    assert f"pip install {backend}" in line
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     backend = args.backend or ("ovstage" if _installed("ovstage") else "builtin")
     if missing := [name for name in _NEEDS[backend] if not _installed(name)]:
-        extras = ",".join(_NEEDS[backend])
-        raise RuntimeError(f'This back end needs {" and ".join(missing)}: pip install "ovrtx-device[{extras}]"')
+        raise RuntimeError(f"This back end needs {' and '.join(missing)}: pip install {' '.join(missing)}")
     output = _output(args.output.expanduser())
     wp.config.log_level = wp.LOG_WARNING
     device, why = _device(args.device)

@@ -86,7 +86,7 @@ def test_without_nvidia_ml_py_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if not os.path.exists(os.path.join(path, "pynvml.py"))])
     listing = survey(["nvml"])["nvml"]
     assert listing.status == "unavailable"
-    assert "ovrtx-device[cuda]" in listing.detail
+    assert "pip install nvidia-ml-py" in listing.detail
 
 
 @pytest.mark.parametrize(("name", "value"), [("frozen", True), ("executable", ""), ("executable", "no-such-python")])

@@ -9,7 +9,7 @@ def probe() -> dict[str, Any]:
     try:
         import pynvml as nvml
     except ModuleNotFoundError:
-        raise ImportError("nvidia-ml-py is not installed; pip install 'ovrtx-device[cuda]' adds it") from None
+        raise ImportError("nvidia-ml-py is not installed: pip install nvidia-ml-py") from None
     try:
         nvml.nvmlInit()
     except (nvml.NVMLError_LibraryNotFound, nvml.NVMLError_DriverNotLoaded) as error:
