@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
@@ -16,6 +15,7 @@ from ovrtx_device._arrays import SCALARS, element, name_of
 from ovrtx_device._device import begin_hand_off, is_cuda, require_resolved
 from ovrtx_device._errors import clean_up_after, run_all
 from ovrtx_device._in_flight import StageTicket, Ticket, enrol, wait_for_all, when_dropped
+from ovrtx_device._prim_paths import checked_paths, require_existing
 from ovrtx_device._ring import Ring, close_after
 from ovrtx_device._rows import Row, Rows, whole_number
 
@@ -91,6 +91,7 @@ class StageWriter:
         *,
         semantic: int | str | None = None,
         slots: int = 2,
+        must_exist: bool = False,
     ) -> StageBinding:
         """Bind one attribute of some prims, for ``map_attribute_for_warp_writes`` or ``write_attribute_from_warp``.
 
@@ -104,10 +105,11 @@ class StageWriter:
             sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
             semantic: An ``ovstage.AttributeSemantic`` or its name. By default it follows from the attribute's name.
             slots: How many buffers to rotate.
+            must_exist: Refuse a path that the stage does not have now, which catches a mistyped one.
         """
         with self._lock:
             self._require_open()
-            binding = StageBinding(self, _checked_paths(paths), attribute, dtype, sizes, semantic, slots)
+            binding = StageBinding(self, checked_paths(paths), attribute, dtype, sizes, semantic, slots, must_exist)
             self._bindings.append(binding)
             return binding
 
@@ -202,13 +204,15 @@ class StageBinding(Ring):
         sizes: Iterable[int] | None,
         semantic: int | str | None,
         slots: int,
+        must_exist: bool,
     ) -> None:
         if not isinstance(attribute, str) or not attribute or "\0" in attribute:
             raise ValueError(f"Expected an attribute name such as 'omni:xform', found {attribute!r}.")
         rows = Rows(dtype, len(paths), sizes)
         scalar, inner = element(dtype)
-        if attribute == "omni:xform" and (scalar, inner, sizes) != (wp.float64, (4, 4), None):
-            raise TypeError(f"Expected one wp.mat44d a prim for omni:xform, found {name_of(dtype)} or sizes=.")
+        if attribute == "omni:xform" and ((scalar, inner) != (wp.float64, (4, 4)) or sizes is not None):
+            found = name_of(dtype) if sizes is None else "sizes="
+            raise TypeError(f"Expected one wp.mat44d a prim for omni:xform, found {found}.")
         if attribute == "points" and sizes is None:
             raise TypeError("Expected sizes= for points, an array attribute: the number of points of each prim.")
         if math.prod(inner) > 255:
@@ -227,6 +231,8 @@ class StageBinding(Ring):
             self._releases.append(lambda: dictionary.destroy_path_list(path_list))
             self._query = query = writer._stage.query_from_path_list(path_list)
             self._releases.append(lambda: query.release().wait())
+            if must_exist and paths:
+                require_existing(ovstage, writer._stage, dictionary, query, paths)
         except BaseException as error:
             clean_up_after(error, self._release)
             raise
@@ -272,7 +278,7 @@ def _ovstage() -> Any:
         import ovstage
     except ModuleNotFoundError as error:
         if error.name == "ovstage":
-            error.add_note("ovrtx_device.stage needs it: pip install 'ovrtx-device[ovstage]'")
+            error.add_note("ovrtx_device.stage needs it: pip install ovstage")
         raise
     return ovstage
 
@@ -295,24 +301,3 @@ def _semantic(attribute: str, semantic: int | str | None) -> Any:
     if not hasattr(known, name := semantic.strip().upper()):
         raise ValueError(f"Expected a semantic out of {', '.join(known.__members__)}; found {semantic!r}.")
     return getattr(known, name)
-
-
-def _checked_paths(paths: Iterable[str]) -> list[str]:
-    """ovstage takes relative and property paths without a word, and its refusals do not name the path."""
-    if isinstance(paths, str) or not isinstance(paths, Iterable):
-        raise TypeError(f"Expected a list of prim paths, found {paths!r}. For one prim, pass [path].")
-    if isinstance(paths, set | frozenset):
-        raise TypeError("Expected the prim paths in the order of your data, found a set, which has none. Pass a list.")
-    texts = [str(path) for path in paths]  # an Sdf.Path will do
-    for index, text in enumerate(texts):
-        if not text.startswith("/") or not all(map(str.isidentifier, text[1:].split("/"))):
-            raise ValueError(
-                f"Expected an absolute prim path such as '/World/env_0/Cube', found {text!r} at index {index}. Each "
-                "name is made of letters, digits and underscores, and does not start with a digit."
-            )
-    if len(set(texts)) != len(texts):
-        text, times = collections.Counter(texts).most_common(1)[0]
-        raise ValueError(
-            f"Expected each prim path once, found {text!r} {times} times. Drop the repeats and their data."
-        )
-    return texts

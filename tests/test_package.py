@@ -16,7 +16,7 @@ PACKAGE = Path(ovrtx_device.__file__).parent
 PUBLIC = ["", ".stage", ".graphs", ".gpus", ".oom", ".testing", ".testing.contract"]
 FEATURES = {"_mixin", "_rank", "_torch", "stage", "graphs", "gpus", "oom"}
 LAYERS = [
-    {"_device", "_arrays", "_rows", "_ovrtx", "_in_flight", "_errors"},
+    {"_device", "_arrays", "_rows", "_prim_paths", "_ovrtx", "_in_flight", "_errors"},
     {"_writes", "_reads", "_buffers", "_ring", "_tiles", "_tile_kernels"},
     FEATURES,
     {"__init__"},

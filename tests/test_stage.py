@@ -1,11 +1,14 @@
 """StageWriter on real ovstage."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import warp as wp
 
 from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, stage_config
+from ovrtx_device.testing import ovrtx_doubles
 from tests.support import PATHS, fill, held
 
 pytestmark = pytest.mark.ovstage
@@ -148,6 +151,20 @@ def test_the_usual_attributes_get_the_roles_that_usd_gives_them(loaded_first, wr
             write_attribute_from_warp(other, wp.zeros(1, dtype, device), device)
 
 
+@pytest.mark.parametrize("double", [False, True], ids=["real", "double"])
+def test_must_exist_names_a_mistyped_path(double, cpu):
+    with ovrtx_doubles() if double else contextlib.nullcontext():
+        import ovstage
+
+        with ovstage.Stage("test") as stage, StageWriter(stage, cpu) as writer:
+            ovstage.population.open_usd_from_string(stage, USDA, ordinal=1)
+            writer.commit()
+            with pytest.raises(ValueError, match="2 of 3 missing, the first of them '/mseh'"):
+                writer.bind(["/many", "/mseh", "/new"], "omni:xform", wp.mat44d, must_exist=True)
+            frame(writer, writer.bind(["/new"], "omni:xform", wp.mat44d), 1)
+            assert frame(writer, writer.bind(["/new", "/mesh"], "omni:xform", wp.mat44d, must_exist=True), 2) == 3
+
+
 def test_a_fill_that_raises_publishes_nothing(writer, stage, device):
     binding = writer.bind(PATHS, "omni:xform", wp.mat44d)
     frame(writer, binding, 1)
@@ -193,6 +210,7 @@ def test_bad_paths_are_named(paths, error, said, writer):
     ("arguments", "options", "error", "said"),
     [
         (("omni:xform", wp.mat44f), {}, TypeError, r"wp\.mat44d"),
+        (("omni:xform", wp.mat44d, np.ones(3, int)), {}, TypeError, "found sizes="),
         (("", float), {}, ValueError, "attribute name"),
         (("x", np.float32), {}, TypeError, "a Warp scalar"),
         (("x", wp.types.vector(256, float)), {}, ValueError, "255"),

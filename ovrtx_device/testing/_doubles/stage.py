@@ -229,8 +229,15 @@ class Stage:
     @record.recorded
     def read_attributes(self, query: Query, attrs: Sequence[int], ordinal_range: OrdinalRange) -> Read:
         self._require_alive()
-        groups = []
+        groups: list[Any] = []
         for token in attrs:
+            if self._tokens[token] == "usd-path":  # which prims exist; the value itself is not modelled
+                known = {*self._prims, *(path for path, _ in self._cells)}
+                found = [index for index, path in enumerate(query._live_paths()) if path in known]
+                groups.append(
+                    SimpleNamespace(prim_list=query._path_list, prim_count=len(found), prim_index=found.__getitem__)
+                )
+                continue
             keys = [(path, self._tokens[token]) for path in query._live_paths()]
             cells = {index: self._cells[key] for index, key in enumerate(keys) if key in self._cells}
             newest = max((cell.ordinal for cell in cells.values()), default=0)
