@@ -58,8 +58,11 @@ class Real:
         return wp.stream_from_torch(torch.cuda.default_stream())
 
     def goes_stale(self, count_stale):
-        stale = count_stale()
-        print(f"control: {stale} stale")
+        """Streams that share one of the GPU's few hardware queues cannot race, so a further try takes other queues."""
+        spare = []
+        while not (stale := count_stale()) and len(spare) < 3:
+            spare.append(non_blocking_stream(wp.get_device("cuda:0")))
+        print(f"control: {stale} stale, at try {len(spare) + 1}")
         return stale > 0
 
 
