@@ -173,9 +173,11 @@ def transforms(device: wp.Device, effort: Effort) -> Iterator[Row]:
         with apart.resources:
             mapped = by_hand(apart, mapped=True)
             frames = {"write": by_hand(world), "ours": ours(world), "pipelined": ours(world, wait=False)}
+            frames["flushed"] = lambda frame=frames["pipelined"], drain=world.drain: (frame(), drain())
             us = world.race(effort, frames, beside={"map": mapped})
             apart.check("map", mapped)
         work, kept = f"Transforms, {prims:,} prims", "kept buffer, write, wait"
         yield Row(work, "ovstage's map and unmap", us["map"], us["ours"], 2.5)
+        yield Row(f"{work}, pipelined and flushed at once", "ovstage's map and unmap", us["map"], us["flushed"])
         yield Row(work, kept, us["write"], us["ours"], 1.0)
         yield Row(f"{work}, pipelined", kept, us["write"], us["pipelined"], pipelined_target)
