@@ -14,7 +14,12 @@ import warp as wp
 from ovrtx_device._device import context_for, has_ended, is_real, state_of
 from ovrtx_device._errors import run_all
 
-_finalizers: set[Any] = set()
+
+class _Finalizer(weakref.finalize):  # type: ignore[type-arg]
+    """Unlike its base, it can be a member of a ``WeakSet``."""
+
+
+_finalizers: weakref.WeakSet[_Finalizer] = weakref.WeakSet()
 
 
 class Operation(Protocol):
@@ -141,8 +146,7 @@ def when_dropped(owner: object, device: wp.Device, clean_up: Callable[[], object
 
     The collector can strike during a capture, which any wait would spoil. The clean-up then falls to ``tidy``.
     """
-    finalizer = weakref.finalize(owner, _outside_capture, device, clean_up)
-    _finalizers.difference_update([other for other in list(_finalizers) if not other.alive])
+    finalizer = _Finalizer(owner, _outside_capture, device, clean_up)
     _finalizers.add(finalizer)
     atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
     atexit.register(_finalize_all)
