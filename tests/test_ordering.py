@@ -58,11 +58,8 @@ class Real:
         return wp.stream_from_torch(torch.cuda.default_stream())
 
     def goes_stale(self, count_stale):
-        """Streams that share one of the GPU's few hardware queues cannot race, so a further try takes other queues."""
-        spare = []
-        while not (stale := count_stale()) and len(spare) < 3:
-            spare.append(non_blocking_stream(wp.get_device("cuda:0")))
-        print(f"control: {stale} stale, at try {len(spare) + 1}")
+        stale = count_stale()
+        print(f"control: {stale} stale")
         return stale > 0
 
 
@@ -300,6 +297,7 @@ def dropped_after_the_write(world, buffered):
                 reuse = functools.partial(give_to_the_next_customer, block)
                 data = wp.array(ptr=block.ptr, dtype=wp.mat44d, shape=3, device=device, deleter=reuse)
                 fill(data, frame)
+                wp.synchronize_stream(producer)  # or this fill may land after the next customer's, and hide it
                 write_attribute_from_warp(binding, data, device)
             alive.append(weakref.ref(data))
             del data
