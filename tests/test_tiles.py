@@ -164,3 +164,7 @@ def test_our_kernels_compile_for_cuda(module, tmp_path):
     module = importlib.import_module(f"ovrtx_device.{module}")
     (cubin,) = wp.compile_aot_module(module, arch=90, module_dir=tmp_path, use_ptx=False)
     assert cubin.read_bytes().startswith(b"\x7fELF")
+    (ptx,) = wp.compile_aot_module(module, arch=75, module_dir=tmp_path, use_ptx=True)
+    for kernel in ptx.read_text().split(".entry ")[1:]:
+        # NVRTC 12.9 can take a struct argument for local memory, which is an illegal access on a GPU.
+        assert "ld.local" not in kernel or "__local_depot" in kernel, kernel.partition("(")[0]

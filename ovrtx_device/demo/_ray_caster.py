@@ -9,7 +9,8 @@ import warp as wp
 
 from ovrtx_device.demo.scene import APERTURE, BODIES, COLOR, DEPTH, FOCAL_LENGTH, PARTICLE_COLOR, PARTICLE_RADIUS, Scene
 
-wp.set_module_options({"enable_backward": False})
+# With its loops unrolled, the NVRTC of Warp 1.17 compiles `_draw` to code that makes an illegal access.
+wp.set_module_options({"enable_backward": False, "max_unroll": 1})
 
 _PER_ENVIRONMENT = len(BODIES)
 _SUN = wp.normalize(wp.vec3(-0.45, -0.35, 0.82))
