@@ -5,15 +5,19 @@ PINS ?=
 ARGS ?=
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench lint
+.PHONY: demo test test-all bench lint
 
 demo: $(VENV)/.demo
 	$(BIN)/ovrtx-device demo $(ARGS)
 
 test: $(VENV)/.test
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	@echo 'Left out: the slow tests (make test-all), and those listed as "not run" (a GPU: make test-all ARGS=--require-gpu).'
+
+test-all: $(VENV)/.peers
 	$(BIN)/python -m pytest $(ARGS)
 
-bench: $(VENV)/.test
+bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 lint: $(VENV)/.lint
@@ -28,4 +32,11 @@ EXTRAS_lint := ovstage,cuda,test,dev
 $(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]" $(PINS)
+	touch $@
+
+# The programs that the slow tests and the benchmarks run. Isaac Lab asks for a newer Python and for its simulator,
+# and its renderer needs neither.
+$(VENV)/.peers: $(VENV)/.test tests/integration/requirements.txt
+	$(BIN)/python -m pip install --quiet --requirement tests/integration/requirements.txt $(PINS)
+	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python isaaclab==3.0.0 'ovphysx==0.7.*'
 	touch $@

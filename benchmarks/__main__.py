@@ -9,19 +9,23 @@ from pathlib import Path
 import ovstage
 import warp as wp
 
-from benchmarks import calls, frames, stages, tiles
+from benchmarks import calls, checker, frames, loop, stages, tiles
 from benchmarks.harness import Effort, Row
 from ovrtx_device import resolve_device
 
 GROUPS = {
+    "loop": loop.loop,
+    "poses": stages.poses,
     "points": stages.points,
-    "transforms": stages.transforms,
+    "binding": stages.binding,
     "instancer": stages.instancer,
     "tiles": tiles.tiles,
     "with": calls.with_line,
+    "list": calls.raw_list,
     "graphs": calls.graphs,
     "frames": frames.frames,
     "growth": frames.growth,
+    "checker": checker.newton,
 }
 
 
@@ -33,9 +37,13 @@ def line(row: Row, judged: bool) -> str:
     )
 
 
+def _group(name: str) -> str:
+    return "poses" if name == "transforms" else name
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*GROUPS, "memory"], default=[*GROUPS, "memory"])
+    parser.add_argument("--only", nargs="+", type=_group, choices=[*GROUPS, "memory"], default=[*GROUPS, "memory"])
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--shrink", type=int, help="divide the sizes by this (default: 1 on a GPU, 16 on the CPU)")
     parser.add_argument("--rounds", type=int, default=Effort.rounds)
@@ -43,9 +51,6 @@ def main() -> None:
     args = parser.parse_args()
     if args.rounds < 1 or (args.shrink is not None and args.shrink < 1):
         parser.error("expected --rounds and --shrink to be 1 or more")
-
-    if not hasattr(ovstage, "Placement"):
-        parser.error(f"the baselines need ovstage 0.3 or later, found {ovstage.__version__}")
 
     wp.config.log_level = wp.LOG_WARNING
     device = resolve_device(args.device or ("cuda" if wp.get_cuda_devices() else "cpu"))
@@ -65,10 +70,12 @@ def main() -> None:
         for row in GROUPS[name](device, effort) if name in args.only else ():
             print(line(row, judged), flush=True)
             rows.append({**dataclasses.asdict(row), "speed_up": row.speed_up, "met": row.met if judged else None})
-    memory = frames.memory(device, effort) if "memory" in args.only else None
-    if memory:
-        print("\nMemory:", ", ".join(f"{name} {value:g}" for name, value in memory.items() if value is not None))
-    report = {"version": 1, **setting, **dataclasses.asdict(effort), "rows": rows, "memory": memory}
+    memories = {}
+    for name, measure in (("memory", frames.memory), ("checked_memory", checker.memory)):
+        memories[name] = memory = measure(device, effort) if "memory" in args.only else None
+        if memory:
+            print(f"\n{name}:", ", ".join(f"{key} {value:g}" for key, value in memory.items() if value is not None))
+    report = {"version": 1, **setting, **dataclasses.asdict(effort), "rows": rows, **memories}
     args.json.write_text(json.dumps(report, indent=2) + "\n")
 
 

@@ -1,23 +1,23 @@
-"""Host overhead: the ``with`` line on a raw binding, and ten small kernels as a graph."""
+"""Host overhead: the ``with`` line and a long list on a raw binding, and ten small kernels as a graph."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import warp as wp
 
-from benchmarks.harness import Effort, Row, race, require_same
-from ovrtx_device import map_attribute_for_warp_writes
-from ovrtx_device.demo.builtin import Device
-from ovrtx_device.demo.builtin._types import DLDataType
+from benchmarks.harness import CAREFUL, TODAY, Effort, Row, against_glue, race, require_same
+from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.graphs import CapturedFill, CapturedRead
 
 
 class FreeBinding:
     """A raw binding, and its mapping, whose own calls cost nothing: what is left is the caller's."""
 
-    dtype, shape, is_array = DLDataType(2, 64, 16), (4, 4), False
+    dtype, shape, is_array = SimpleNamespace(code=2, bits=64, lanes=16), (4, 4), False
 
     def __init__(self, device: wp.Device) -> None:
         self.buffer = wp.zeros((1024, 4, 4), wp.float64, device)
@@ -40,7 +40,7 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
     binding, cuda = FreeBinding(device), device.is_cuda
 
     def inline() -> wp.array:
-        mapping = binding.map(device=Device.CUDA if cuda else Device.CPU, device_id=max(device.ordinal, 0))
+        mapping = binding.map(device=2 if cuda else 1, device_id=max(device.ordinal, 0))
         try:
             return wp.from_dlpack(mapping.tensor, dtype=wp.mat44d)
         finally:
@@ -55,7 +55,41 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
         np.array([(array := way()).ptr, *array.shape, *array.strides, binding.stream or 0]) for way in (inline, ours)
     ]
     require_same("with line", seen[0], ours=seen[1])
-    yield Row("The `with` line on a raw binding", "the same calls inline", us["inline"], us["ours"], at_most_extra_us=5)
+    yield Row("The `with` line on a raw binding", CAREFUL, us["inline"], us["ours"], 0.95)
+
+
+class ListBinding:
+    """A raw array binding that does the least that ovrtx must, which is to export each array, or else nothing."""
+
+    dtype, shape, is_array = SimpleNamespace(code=2, bits=32, lanes=3), (3,), True
+
+    def __init__(self, exports: bool) -> None:
+        self.exports = exports
+
+    def write(self, data: list[wp.array], data_access: int, cuda_stream: int | None = None) -> None:
+        self.written = data
+        for array in data if self.exports else ():
+            array.__dlpack__(stream=cuda_stream)
+
+
+def raw_list(device: wp.Device, effort: Effort) -> Iterator[Row]:
+    count = effort.size(4096)
+    points = wp.zeros(10 * count, wp.vec3f, device)
+    arrays = [points[10 * i : 10 * i + 10] for i in range(count)]
+    stream = device.stream.cuda_stream if device.is_cuda else None
+    for binding in (ListBinding(exports=False), ListBinding(exports=True)):
+        ways = {
+            "direct": functools.partial(binding.write, arrays, 0, stream),
+            "ours": functools.partial(write_attribute_from_warp, binding, arrays, device),
+        }
+        us = race(device, effort, ways)
+        ways["ours"]()
+        require_same("list", np.array([a.ptr for a in arrays]), ours=np.array([a.ptr for a in binding.written]))
+        work = f"Raw write of {count:,} arrays"
+        if binding.exports:
+            yield Row(f"{work}, each exported", CAREFUL, us["direct"], us["ours"], 0.95)
+        else:
+            yield Row(f"{work}, our checks alone", "no checks", us["direct"], us["ours"], at_most_extra_us=1000)
 
 
 @wp.kernel(enable_backward=False)
@@ -76,22 +110,40 @@ def graphs(device: wp.Device, effort: Effort) -> Iterator[Row]:
 
     for kind, function, captured in (("fill", fill, CapturedFill), ("read", read, CapturedRead)):
         functions = {
-            "launched singly": function,
-            "stable buffers": captured(function, device, stable=True),
-            "moving buffer, copy retargeted": captured(function, device),
-            "moving buffer, copy beside the graph": captured(function, device, retarget=False),
+            TODAY: function,
+            "careful, stable": captured_by_hand(function, device, None),
+            "careful, moving": captured_by_hand(function, device, kind),
+            "stable": captured(function, device, stable=True),
+            "moving": captured(function, device),
         }
         arrays = {name: [wp.clone(start) for _ in range(4)] for name in functions}  # three take turns, and one stays
         ways = {name: _in_turn(functions[name], moving, fixed) for name, (*moving, fixed) in arrays.items()}
         us = race(device, effort, ways)
         for index in range(3) if kind == "fill" else [3]:
             require_same("graphs", start.numpy() + 10, **{name: arrays[name][index].numpy() for name in functions})
-        for name, target in zip(list(functions)[1:], (5, 3, 3), strict=True):
-            if device.is_cuda or "retargeted" not in name:
-                target_or_none = target if kind == "fill" else None
-                yield Row(
-                    f"Ten-kernel {kind}, {name}", "launched singly", us["launched singly"], us[name], target_or_none
-                )
+        for name in ("stable", "moving"):
+            times = {TODAY: us[TODAY], CAREFUL: us[f"careful, {name}"], "ours": us[name]}
+            yield from against_glue(f"Ten-kernel {kind}, {name} buffers", times)
+
+
+def captured_by_hand(function: Any, device: wp.Device, moving: str | None) -> Callable[[wp.array, wp.array], None]:
+    """A graph for each buffer; or, for the ``"fill"`` or ``"read"`` of one that moves, one graph and a copy."""
+    graphs: dict[int, wp.Graph] = {}
+    staging = wp.zeros(1024, float, device)
+
+    def replay(array: wp.array, fixed: wp.array) -> None:
+        target = staging if moving else array
+        if target.ptr not in graphs:
+            with wp.ScopedCapture(device) as capture:
+                function(target, fixed)
+            graphs[target.ptr] = capture.graph
+        if moving == "read":
+            wp.copy(staging, array)
+        wp.capture_launch(graphs[target.ptr])
+        if moving == "fill":
+            wp.copy(array, staging)
+
+    return replay
 
 
 def _in_turn(function: Any, moving: list[wp.array], fixed: wp.array) -> Callable[[], object]:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import random
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 import warp as wp
+
+TODAY, CAREFUL = "today's glue", "careful glue"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,20 @@ class Effort:
     def size(self, full: int) -> int:
         return max(full // self.shrink, 4)
 
+    def with_fewer_rounds(self) -> Effort:
+        """For work that takes a large part of a second."""
+        return replace(self, rounds=-(-self.rounds // 3))
+
+    def with_long_bursts(self) -> Effort:
+        """For a loop: the last frame of a burst has no next step to overlap with, so it must count for little."""
+        return replace(self, rounds=-(-self.rounds // 5), seconds_a_burst=0.4 / self.shrink)
+
+
+def against_glue(work: str, us: dict[str, float], target: float | None = None) -> Iterator[Row]:
+    """The rows of ``us["ours"]`` against both baselines. ``target`` is for today's glue."""
+    yield Row(work, TODAY, us[TODAY], us["ours"], target)
+    yield Row(work, CAREFUL, us[CAREFUL], us["ours"], 0.95)
+
 
 def race(
     device: wp.Device, effort: Effort, ways: dict[str, Callable[[], object]], drain: Callable[[], object] | None = None
@@ -57,7 +73,8 @@ def race(
         wp.synchronize_device(device)
 
     def burst(way: Callable[[], object], calls: int) -> float:
-        run(way, 1)  # untimed: the first call may pay for what the last way left behind
+        if calls > 1:
+            run(way, min(calls // 2, 6))  # untimed: ovstage is slow for several frames after another way's writes
         start = time.perf_counter()
         run(way, calls)
         return (time.perf_counter() - start) / calls
@@ -66,7 +83,7 @@ def race(
     for name, way in ways.items():
         run(way, 2)
         seconds = burst(way, 1)
-        least = max(1, min(8, int(0.2 / seconds)))  # enough to take in costs that come only every few frames
+        least = max(1, min(16, int(0.1 / seconds)))  # enough to take in costs that come only every few frames
         calls[name] = max(least, min(500, round(effort.seconds_a_burst / seconds)))
     samples: dict[str, list[float]] = {name: [] for name in ways}
     order = random.Random(0)

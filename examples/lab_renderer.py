@@ -1,298 +1,280 @@
-"""A tiled-camera renderer with Isaac Lab's methods, on ovrtx's bindings and on ovstage. Torch tensors go in and out.
+"""Isaac Lab 3.0's ovrtx renderer, with its hand-offs done by ovrtx_device.
 
-    renderer = StageRenderer(scene)  # or BindingsRenderer
-    camera = renderer.create_render_data(CameraSpec("cuda:0", num_instances=16, width=64, height=64))
-    renderer.set_outputs(camera, {"rgb": rgb, "depth": depth})
-    while simulation.step():
-        renderer.update_transforms()
-        renderer.update_geometries()
-        renderer.update_camera(camera, positions, orientations, intrinsics)
-        renderer.render(camera)
-        renderer.read_output(camera)
-    renderer.close()
+To use it, give a camera ``renderer_cfg=OVRTXRendererCfg(class_type=LabRenderer)``. It covers Isaac Lab's three paths:
+bindings, bindings with ``async_rendering``, and ovstage (``ISAAC_LAB_OVRTX_USE_OVSTAGE=1``). Each path makes its
+bindings differently, and after that the code for a frame is the same.
 
-``LabRenderer`` has everything that happens in a frame. Its two subclasses differ only in how they load USD, bind an
-attribute and step. The tests run it on the doubles for ovrtx; it has not been run against ovrtx. It needs
-the render var keys of ovrtx 0.5 or later.
+Isaac Lab still loads and clones the scene. It also makes the ``ovrtx.Renderer``, in a back end that it shares and that
+a subclass cannot replace, so ``renderer_config`` has no place here. That back end already renders on the simulation's
+GPU, and this class pins itself to the same one.
 """
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="misc, has-type"
 
+from __future__ import annotations
+
+import contextlib
+import dataclasses
 import itertools
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import torch
+import numpy as np
 import warp as wp
+from isaaclab.scene_data import SceneDataFormat
+from isaaclab.sim import SimulationContext
+from isaaclab.utils.warp.warp_math import convert_camera_frame_orientation_convention_wp
+from isaaclab_ov.renderers import ovrtx_renderer as lab
 
 from ovrtx_device import (
     BufferedBinding,
     WarpDeviceMixin,
     map_attribute_for_warp_writes,
     map_render_var_for_warp_reads,
-    on_torch_stream,
+    poses_to_matrices,
     split_tiles,
     write_attribute_from_warp,
 )
-from ovrtx_device.stage import StageWriter, stage_config
+from ovrtx_device.stage import StageWriter
 
-APERTURE = 20.955  # USD's default, in the unit of the focal length
-FRAME_TIME = 1 / 60
-SOURCES = {"rgb": "LdrColor", "rgba": "LdrColor", "depth": "DistanceToImagePlaneSD"}
-OVRTX_TYPES: dict[Any, dict[str, Any]] = {
-    wp.mat44d: {"dtype": "float64", "shape": (4, 4)},
-    wp.vec3f: {"dtype": "float32", "shape": (3,)},
-    wp.float32: {"dtype": "float32"},
-    wp.bool: {"dtype": "bool"},
-}
+GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
 
 
-@dataclass(frozen=True)
-class Scene:
-    """What to draw. The simulation updates the two tensors in place."""
-
-    usda: str
-    bodies: Sequence[str]  # prim paths
-    body_poses: torch.Tensor  # (bodies, 7) float32: world position, then quaternion as x, y, z, w
-    cloths: Mapping[str, int]  # each mesh's path, and its number of points
-    cloth_points: torch.Tensor  # (points, 3) float32: one mesh after another, each in its own frame
-
-
-@dataclass(frozen=True)
-class CameraSpec:
-    """One camera in each environment. All of them are drawn as the tiles of one image."""
-
-    device: str
-    num_instances: int
-    width: int
-    height: int
-
-
-@dataclass
-class RenderData:
-    spec: CameraSpec
-    root: str
+@dataclasses.dataclass
+class CameraBindings:
     xforms: Any
-    focal_lengths: Any
-    resources: ExitStack
-    outputs: dict[str, torch.Tensor] = field(default_factory=dict)
-    result: Any = None  # of the last step; its images live as long as it does
+    intrinsics: list[Any]
+    orientations: wp.array  # in OpenGL's convention, which is USD's
 
 
-@wp.func
-def usd_matrix(pose: wp.transform) -> wp.mat44d:
-    return wp.mat44d(wp.transpose(wp.transform_to_matrix(pose)))
+class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
+    """A drop-in replacement for ``OVRTXRenderer``. A camera on another GPU than the simulation is refused."""
 
+    def __init__(self, cfg: Any) -> None:
+        super().__init__(cfg)
+        self.pin_device(SimulationContext.instance().device)
+        self._is_pipelined = cfg.async_rendering and not self._use_ovstage
+        self._writer: Any = StageWriter(self.backend.stage, self.warp_device) if self._use_ovstage else None
+        self._cameras: dict[Any, CameraBindings] = {}
+        self._bodies: Any = None
+        self._points: Any = None
+        self._point_counts: list[int] = []
 
-@wp.kernel(enable_backward=False)
-def place_bodies(poses: wp.array[wp.transform], xforms: wp.array[wp.mat44d]) -> None:
-    i = wp.tid()
-    xforms[i] = usd_matrix(poses[i])
+    # Set-up
 
+    def prepare_stage(self, stage: Any, num_envs: int) -> None:
+        if stage is not None and lab.OVRTX_VERSION is not None and lab.OVRTX_VERSION.release >= (0, 7):
+            read_camera_poses_on_the_host(stage)
+        super().prepare_stage(stage, num_envs)
 
-@wp.kernel(enable_backward=False)
-def place_cameras(positions: wp.array[wp.vec3], orientations: wp.array[wp.quat], xforms: wp.array[wp.mat44d]) -> None:
-    i = wp.tid()
-    xforms[i] = usd_matrix(wp.transform(positions[i], orientations[i]))
-
-
-def camera_layer(spec: CameraSpec, device_ids: list[int]) -> str:
-    """The cameras and their render product. A reference drops relationships that leave it, so all are in one layer."""
-    count = spec.num_instances
-    columns = math.ceil(math.sqrt(count))
-    cameras = "".join(
-        f"""
-    def Camera "Camera{i}" {{
-        float horizontalAperture = {APERTURE}
-        float verticalAperture = {APERTURE * spec.height / spec.width}
-    }}"""
-        for i in range(count)
-    )
-    return f"""#usda 1.0
-(
-    defaultPrim = "Rig"
-)
-def Scope "Rig" {{{cameras}
-    def RenderProduct "Product" {{
-        rel camera = [{", ".join(f"</Rig/Camera{i}>" for i in range(count))}]
-        rel orderedVars = [</Rig/LdrColor>, </Rig/DistanceToImagePlaneSD>]
-        uniform int2 resolution = ({columns * spec.width:d}, {math.ceil(count / columns) * spec.height:d})
-        uint[] deviceIds = {device_ids}
-    }}
-    def RenderVar "LdrColor" {{
-        uniform string sourceName = "LdrColor"
-    }}
-    def RenderVar "DistanceToImagePlaneSD" {{
-        uniform string sourceName = "DistanceToImagePlaneSD"
-    }}
-}}
-"""
-
-
-class LabRenderer(WarpDeviceMixin, ABC):
-    """Works on torch's current stream, so inputs may still be queued there, and outputs can be used there at once."""
-
-    def __init__(self, scene: Scene) -> None:
-        import ovrtx
-
-        device = self.pin_device(scene.body_poses.device)
-        self.scene, self._camera_numbers = scene, itertools.count()
-        with ExitStack() as resources:  # undoes the steps so far if one fails
-            self.renderer = ovrtx.Renderer(ovrtx.RendererConfig(active_cuda_gpus=self.active_cuda_gpus))
-            resources.callback(self.renderer.destroy)
-            with on_torch_stream(device):
-                self._open(scene.usda, resources)
-                self._xforms = self._bind_world_xforms(scene.bodies, resources)
-                if scene.cloths:
-                    self._points = self._bind(list(scene.cloths), "points", wp.vec3f, resources, scene.cloths.values())
-            self._resources = resources.pop_all()
-
-    def create_render_data(self, spec: CameraSpec) -> RenderData:
-        super().create_render_data(spec)  # refuses a camera on another device
-        root = f"/Rig{next(self._camera_numbers)}"
-        cameras = [f"{root}/Camera{i}" for i in range(spec.num_instances)]
-        with on_torch_stream(self.warp_device), ExitStack() as resources:
-            self._add_layer(camera_layer(spec, self.device_ids), root, resources)
-            xforms = self._bind_world_xforms(cameras, resources)
-            focal_lengths = self._bind(cameras, "focalLength", wp.float32, resources)
-            data = RenderData(spec, root, xforms, focal_lengths, resources.pop_all())
-        self._resources.callback(self.cleanup, data)
+    def create_render_data(self, spec: Any) -> Any:
+        # The base class resolves the name again, and by then a bare "cuda" could mean another GPU.
+        data = super().create_render_data(dataclasses.replace(spec, device=str(self.pin_device(spec.device))))
+        device, count = self.warp_device, spec.num_instances
+        try:
+            if self._use_ovstage:
+                paths = lab._get_cloned_camera_paths(spec.camera_prim_paths[0], count)
+                attributes = [("omni:xform", wp.mat44d), *((name, float) for name in lab._CAMERA_INTRINSIC_ATTRIBUTES)]
+                made = (self._writer.bind(paths, name, dtype) for name, dtype in attributes)
+            else:
+                raw = [data.camera_xform_binding, *data.intrinsic_bindings]
+                made = (BufferedBinding(binding, device, count=count) for binding in raw)
+            data.resources.callback(self._cameras.pop, data, None)  # once closing the bindings has waited for the GPU
+            xforms, *intrinsics = map(data.resources.enter_context, made)
+            self._cameras[data] = CameraBindings(xforms, intrinsics, wp.empty(count, wp.quatf, device))
+        except BaseException:
+            self.cleanup(data)
+            raise
         return data
 
-    def set_outputs(self, data: RenderData, outputs: Mapping[str, torch.Tensor]) -> None:
-        """Each is (instances, height, width, channels): uint8 for "rgb" and "rgba", float32 for "depth"."""
-        if unknown := outputs.keys() - SOURCES.keys():
-            raise ValueError(f"Expected outputs among {list(SOURCES)}, found {sorted(unknown)}.")
-        data.outputs = dict(outputs)
+    def _setup_xform_bindings_legacy(self) -> None:
+        super()._setup_xform_bindings_legacy()
+        if paths := self._sdp.backend.transform_paths:
+            self._bodies = BufferedBinding(self._object_xform_binding, self.warp_device, count=len(paths))
+
+    def _setup_geometry_bindings_legacy(self) -> None:
+        super()._setup_geometry_bindings_legacy()
+        self._geometry_writes.close()  # the base class's own pair of buffers
+        self._point_counts = [len(points) for points in self._sdp.get_geometry_points().values()]
+        if self._point_counts:
+            raw, slots = self._geometry_points_binding, 2 if self._is_pipelined else 0
+            self._points = BufferedBinding(raw, self.warp_device, sizes=self._point_counts, slots=slots)
+
+    def _setup_xform_bindings_ovstage(self) -> None:
+        if paths := self._sdp.backend.transform_paths:
+            self._writer.set(paths, "omni:resetXformStack", True)
+            self._bodies = self._writer.bind(paths, "omni:xform", wp.mat44d)
+            self._object_scales = self._create_object_scale_array(paths)
+
+    def _setup_geometry_bindings_ovstage(self) -> None:
+        points = self._sdp.get_geometry_points()
+        self._geometry_paths, self._point_counts = list(points), [len(each) for each in points.values()]
+        if points:  # they are in world space
+            self._writer.set(self._geometry_paths, "omni:resetXformStack", True)
+            self._writer.set(self._geometry_paths, "omni:xform", np.eye(4))
+            self._points = self._writer.bind(self._geometry_paths, "points", wp.vec3f, self._point_counts, slots=0)
+
+    def _update_scene_partitions_after_clone(self, camera_paths: Sequence[str]) -> None:
+        if not self._use_ovstage:
+            super()._update_scene_partitions_after_clone(camera_paths)
+            return
+        worlds = range(len(camera_paths))
+        roots, names = map(self._clone_plan.env_template.format, worlds), [f"env_{world}" for world in worlds]
+        self._writer.set(roots, "primvars:omni:scenePartition", each=names)
+        self._writer.set(camera_paths, "omni:scenePartition", each=names)
+
+    @property
+    def _current_ordinal(self) -> int:
+        """The base class loads and edits the scene at this ordinal."""
+        return self._writer.ordinal  # type: ignore[no-any-return]
+
+    @_current_ordinal.setter
+    def _current_ordinal(self, ordinal: int) -> None:
+        """The base class counts its seals, but the writer follows the stage's write floor by itself."""
+
+    def _create_visual_material_writer(self, batches: Iterable[Any]) -> MaterialWriter:
+        if not self._initialized_scene:
+            raise RuntimeError("Materials can be bound only after the first camera has loaded the scene.")
+        writer = MaterialWriter(self, batches)
+        self._visual_material_writer_ref = weakref.ref(writer)
+        return writer
+
+    def bind_floats(self, paths: list[str], attribute: str, shape: tuple[int, ...], owner: contextlib.ExitStack) -> Any:
+        """A binding for a float, or a vector of floats, on each prim. It is closed with ``owner``."""
+        if self._use_ovstage:
+            dtype = wp.types.vector(shape[0], wp.float32) if shape else float
+            return owner.enter_context(self._writer.bind(paths, attribute, dtype))
+        raw = self.backend.renderer.bind_attribute(
+            paths, attribute, dtype="float32", shape=shape or None, flags=lab.BindingFlag.OPTIMIZE
+        )
+        owner.callback(raw.unbind)
+        return owner.enter_context(BufferedBinding(raw, self.warp_device, count=len(paths)))
+
+    # Each frame
 
     def update_transforms(self) -> None:
-        device, poses = self.warp_device, wp.from_torch(self.scene.body_poses, wp.transform)
-        with on_torch_stream(device), map_attribute_for_warp_writes(self._xforms, device) as xforms:
-            wp.launch(place_bodies, len(xforms), [poses, xforms], device=device)
+        timestamp = self._sdp.backend.transforms_timestamp
+        if self._bodies is None or timestamp == self._transforms_timestamp:
+            return
+        output = SceneDataFormat.TransposedMatrix44d()
+        with map_attribute_for_warp_writes(self._bodies, self.warp_device, wp.mat44d) as output.matrices:
+            if not self._sdp.get_transforms(output, allow_passthrough=False, scales=self._object_scales):
+                self._bodies.discard()
+                return
+        self._transforms_timestamp = timestamp
 
     def update_geometries(self) -> None:
-        if self.scene.cloths:
-            with on_torch_stream(self.warp_device):
-                write_attribute_from_warp(self._points, self.scene.cloth_points, self.warp_device)
+        if self._points is None:
+            return
+        # The simulation's timestamp is up to date only after its points have been asked for.
+        if self._is_pipelined:  # it will move them while this frame is drawn, so they go into a buffer of ours
+            with map_attribute_for_warp_writes(self._points, self.warp_device, wp.vec3f) as buffer:
+                self._sdp.get_geometry_points(output=buffer, offsets=self._geometry_offsets)
+                if self._sdp.backend.geometry_timestamp == self._geometry_timestamp:
+                    self._points.discard()
+        else:
+            by_path = self._sdp.get_geometry_points()
+            if self._sdp.backend.geometry_timestamp != self._geometry_timestamp:
+                points = [by_path[path] for path in self._geometry_paths]
+                if (counts := [len(each) for each in points]) != self._point_counts:
+                    self._points.resize(counts)
+                    self._point_counts = counts
+                write_attribute_from_warp(self._points, points, self.warp_device)
+        self._geometry_timestamp = self._sdp.backend.geometry_timestamp
 
-    def update_camera(
-        self, data: RenderData, positions: torch.Tensor, orientations: torch.Tensor, intrinsics: torch.Tensor
-    ) -> None:
-        """World positions; quaternions as x, y, z, w, for a camera that looks down -Z; and 3 by 3 pinhole matrices."""
-        device, count = self.warp_device, data.spec.num_instances
-        poses = [
-            wp.from_torch(positions.expand(count, 3), wp.vec3),
-            wp.from_torch(orientations.expand(count, 4), wp.quat),
-        ]
-        with on_torch_stream(device):
-            with map_attribute_for_warp_writes(data.xforms, device) as xforms:
-                wp.launch(place_cameras, count, [*poses, xforms], device=device)
-            write_attribute_from_warp(data.focal_lengths, intrinsics[:, 0, 0] * (APERTURE / data.spec.width), device)
+    def update_camera(self, render_data: Any, positions: Any, orientations: Any, intrinsics: Any) -> None:
+        if (camera := self._cameras.get(render_data)) is None:
+            return
+        with map_attribute_for_warp_writes(camera.xforms, self.warp_device, wp.mat44d) as xforms:
+            convert_camera_frame_orientation_convention_wp(
+                orientations.warp, camera.orientations, "world", "opengl", device=self._device
+            )
+            poses_to_matrices((positions.warp, camera.orientations), xforms)
 
-    def render(self, *cameras: RenderData) -> None:
-        """Give it all of a frame's cameras: ovrtx forgets the history of a product that a step leaves out."""
-        result = self._step({f"{data.root}/Product" for data in cameras})
-        for data in cameras:
-            data.result = result
+    def update_camera_intrinsics(self, render_data: Any, intrinsics: wp.array, parameters: wp.array) -> None:
+        if errors := self.drain_pending_renders([render_data]):
+            raise ExceptionGroup("A render failed before the camera's intrinsics could be changed", errors)
+        for row, binding in enumerate(self._cameras[render_data].intrinsics):
+            write_attribute_from_warp(binding, parameters[row], self.warp_device, wait=False)
 
-    def read_output(self, data: RenderData) -> None:
-        """Fill the tensors from ``set_outputs`` with the last render."""
-        if data.result is None:
-            raise RuntimeError("Expected a rendered frame for this camera, found none. Call render first.")
-        device, render_vars = self.warp_device, data.result[f"{data.root}/Product"].frames[-1].render_vars
-        with on_torch_stream(device):
-            for name, out in data.outputs.items():
-                with map_render_var_for_warp_reads(render_vars[f"{data.root}/{SOURCES[name]}"], device) as tiled:
-                    split_tiles(tiled, out)
+    def _render_ovstage(self, render_data: Sequence[Any]) -> None:
+        if not self._initialized_scene:
+            raise RuntimeError("There is no scene to render. Call create_render_data first.")
+        if materials := self._visual_material_writer_ref and self._visual_material_writer_ref():
+            materials.publish()
+        ordinal = self._writer.commit()
+        products = self.backend.renderer.step(set(self._render_product_paths), lab._RENDER_DELTA_TIME, ordinal=ordinal)
+        self._process_render_products(render_data, products)  # if one has no frame, this raises and changes no image
 
-    def cleanup(self, data: RenderData) -> None:
-        data.result, data.outputs = None, {}
-        data.resources.close()
+    def _map_render_var_to_dlpack(self, render_var: Any) -> contextlib.AbstractContextManager[wp.array]:
+        host_wait = not lab._gpu_side_render_var_sync_enabled()
+        return map_render_var_for_warp_reads(render_var, self.warp_device, host_wait=host_wait)
+
+    def _launch_extract_all_tiles(self, render_data: Any, tiled_buffer: wp.array, output_buffer: wp.array) -> None:
+        split_tiles(tiled_buffer, output_buffer)
+
+    # Closing. The base class calls these last, when every camera has been cleaned up.
+
+    def _close_legacy(self) -> None:
+        with contextlib.ExitStack() as closing:
+            closing.callback(super()._close_legacy)
+            for binding in filter(None, (self._bodies, self._points)):
+                closing.enter_context(binding)
+            self._bodies = self._points = None
+
+    def _close_ovstage(self) -> None:
+        self._bodies = self._points = None
+        with self._writer:
+            super()._close_ovstage()
+
+
+class MaterialWriter:
+    """Publishes the shader inputs that Isaac Lab keeps in torch tensors, when it says that they have changed."""
+
+    def __init__(self, renderer: LabRenderer, batches: Iterable[Any]) -> None:
+        self._renderer, self._device = renderer, renderer.warp_device
+        self._inputs: dict[str, list[tuple[Any, Any]]] = {}  # for each channel, bindings and their rows of its tensor
+        self._changed: set[str] = set()
+        self._filled = wp.Event(self._device)
+        with contextlib.ExitStack() as bindings:
+            for batch in batches:
+                self._inputs[batch.channel], start = [], 0
+                for name, run in itertools.groupby(batch.input_names):
+                    rows = slice(start, start := start + len(list(run)))
+                    paths, values = list(batch.shader_paths[rows]), wp.from_torch(batch.values.detach())[rows]
+                    binding = renderer.bind_floats(paths, f"inputs:{name}", tuple(values.shape[1:]), bindings)
+                    self._inputs[batch.channel].append((binding, values))
+            self._bindings = bindings.pop_all()
+
+    def __call__(self, material_offsets: dict[str, Any] | None = None, env_ids: Any = None) -> None:
+        """Isaac Lab calls this after it has filled some channels, with that stream current."""
+        self._changed.update(self._inputs if material_offsets is None else material_offsets)
+        self._device.stream.record_event(self._filled)
+
+    def publish(self) -> None:
+        if self._changed:
+            self._device.stream.wait_event(self._filled)
+        for channel in self._changed & self._inputs.keys():
+            for binding, values in self._inputs[channel]:
+                write_attribute_from_warp(binding, values, self._device, wait=False)
+        self._changed.clear()
+
+    def drain(self) -> None:
+        """There is nothing to wait for, because ``publish`` copied the values."""
 
     def close(self) -> None:
-        """Releases the cameras, then the rest, in the reverse order of making. It carries on past errors."""
-        self._resources.close()
-
-    def _bind_world_xforms(self, paths: Sequence[str], resources: ExitStack) -> Any:
-        with ExitStack() as once:  # without this flag, omni:xform is relative to the prim's parent
-            flags = self._bind(paths, "omni:resetXformStack", wp.bool, once)
-            with map_attribute_for_warp_writes(flags, self.warp_device) as reset:
-                reset.fill_(True)
-        return self._bind(paths, "omni:xform", wp.mat44d, resources)
-
-    @abstractmethod
-    def _open(self, usda: str, resources: ExitStack) -> None: ...
-
-    @abstractmethod
-    def _add_layer(self, usda: str, path: str, resources: ExitStack) -> None: ...
-
-    @abstractmethod
-    def _bind(
-        self, paths: Sequence[str], attribute: str, dtype: Any, resources: ExitStack, sizes: Iterable[int] | None = None
-    ) -> Any: ...
-
-    @abstractmethod
-    def _step(self, products: set[str]) -> Any: ...
+        self._inputs.clear()
+        with self._bindings:
+            for error in self._renderer.drain_pending_renders():
+                lab.logger.warning("A render failed while the materials were being released: %s", error)
 
 
-class BindingsRenderer(LabRenderer):
-    """ovrtx owns the scene. These calls have been deprecated since ovrtx 0.4."""
+def read_camera_poses_on_the_host(stage: Any) -> None:
+    """ovrtx 0.7 mixes up tiled views, and misses moves, when it reads the cameras' poses from the GPU."""
+    from pxr import Sdf, UsdRender
 
-    def _open(self, usda: str, resources: ExitStack) -> None:
-        self.renderer.open_usd_from_string(usda)
-
-    def _add_layer(self, usda: str, path: str, resources: ExitStack) -> None:
-        resources.callback(self.renderer.remove_usd, self.renderer.add_usd_reference_from_string(usda, path))
-
-    def _bind(
-        self, paths: Sequence[str], attribute: str, dtype: Any, resources: ExitStack, sizes: Iterable[int] | None = None
-    ) -> Any:
-        import ovrtx
-
-        bind = self.renderer.bind_attribute if sizes is None else self.renderer.bind_array_attribute
-        raw = bind(list(paths), attribute, prim_mode=ovrtx.PrimMode.MUST_EXIST, **OVRTX_TYPES[dtype])
-        resources.callback(raw.unbind)
-        count = len(paths) if sizes is None else None
-        return resources.enter_context(BufferedBinding(raw, self.warp_device, count=count, sizes=sizes, dtype=dtype))
-
-    def _step(self, products: set[str]) -> Any:
-        return self.renderer.step(products, FRAME_TIME)
-
-
-class StageRenderer(LabRenderer):
-    """ovstage owns the scene, and ovrtx draws the frames that are committed to it."""
-
-    def _open(self, usda: str, resources: ExitStack) -> None:
-        import ovstage
-
-        self.stage = resources.enter_context(ovstage.Stage("scene", stage_config(self.warp_device)))
-        self.renderer.attach_ovstage(self.stage)
-        resources.callback(self.renderer.detach_ovstage)
-        self.writer = resources.enter_context(StageWriter(self.stage, self.warp_device))
-        ovstage.population.open_usd_from_string(self.stage, usda, ordinal=self.writer.ordinal)
-        self.writer.commit()
-
-    def _add_layer(self, usda: str, path: str, resources: ExitStack) -> None:
-        import ovstage
-
-        def apply() -> None:
-            self.writer.commit()  # an edit must not share an ordinal with writes to the same prims
-            ovstage.population.apply_usd_changes(self.stage, ordinal=self.writer.ordinal)
-            self.writer.commit()
-
-        reference = ovstage.population.add_usd_reference_from_string(self.stage, usda, path)
-        resources.callback(apply)
-        resources.callback(ovstage.population.remove_usd, self.stage, reference)
-        apply()
-
-    def _bind(
-        self, paths: Sequence[str], attribute: str, dtype: Any, resources: ExitStack, sizes: Iterable[int] | None = None
-    ) -> Any:
-        return resources.enter_context(self.writer.bind(paths, attribute, dtype, sizes))
-
-    def _step(self, products: set[str]) -> Any:
-        return self.renderer.step(products, FRAME_TIME, ordinal=self.writer.commit())
+    path = stage.GetMetadata("renderSettingsPrimPath") or "/Render/Settings"
+    stage.SetMetadata("renderSettingsPrimPath", path)
+    settings = UsdRender.Settings.Define(stage, path).GetPrim()
+    settings.CreateAttribute(GPU_CAMERA_READS, Sdf.ValueTypeNames.Bool).Set(False)

@@ -1,12 +1,11 @@
-"""Newton drops boxes beside a hanging cloth, and each frame goes into an ovstage stage without leaving its device.
+"""Newton swings 64 robot arms, each beside a flag, and each frame goes into an ovstage stage from its device.
 
     python examples/newton_stage.py [--device cuda:0] [--frames 60]
 
-It needs ``newton`` and ``ovstage``. To draw the stage, attach ovrtx and step it at each published ordinal.
-The first run compiles Newton's kernels, which can take minutes.
+ovstage loads one environment and clones it; everything else goes through ovrtx_device. It needs ``newton`` and
+``ovstage``. To draw the stage, attach ovrtx and step it at each published ordinal. The first run compiles Newton's
+kernels, which can take minutes.
 """
-
-# mypy: disable-error-code="untyped-decorator"
 
 import argparse
 from typing import Any
@@ -15,106 +14,141 @@ import newton
 import numpy as np
 import ovstage
 import warp as wp
-from numpy.typing import NDArray
 
-from ovrtx_device import map_attribute_for_warp_writes, resolve_device, write_attribute_from_warp
-from ovrtx_device.stage import StageWriter, stage_config
+from ovrtx_device import resolve_device, write_attribute_from_warp
+from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 
-BOXES = ["/World/Box0", "/World/Box1", "/World/Box2"]
-CLOTH = "/World/Cloth"
-BOX_SIZE = 0.4
-FRAME_TIME, SUBSTEPS = 1 / 60, 10
+ENVIRONMENTS = [f"/World/env_{index}" for index in range(64)]
+ORIGINS = [(8.0 * (index % 8), 8.0 * (index // 8), 0.0) for index in range(len(ENVIRONMENTS))]
+LINKS = ["Arm", "Arm/Forearm", "Arm/Forearm/Hand"]  # each is the child of the one before
+LINK_LENGTH, SHOULDER_HEIGHT = 0.5, 2.0
+FRAME_TIME, SUBSTEPS, EPISODE_FRAMES = 1 / 60, 10, 40
+
+# The flags' points are in world space, and ovstage does not fit an extent to them, so this one covers the whole grid.
+USDA = """#usda 1.0
+(
+    upAxis = "Z"
+    metersPerUnit = 1
+)
+def Xform "World" {{
+    def Xform "env_0" {{
+        def Xform "Arm" {{
+            def Capsule "Shape" {{
+                {capsule}
+            }}
+            def Xform "Forearm" {{
+                def Capsule "Shape" {{
+                    {capsule}
+                }}
+                def Cube "Hand" {{
+                    float3 xformOp:scale = (0.25, 0.05, 0.1)
+                    uniform token[] xformOpOrder = ["xformOp:scale"]
+                }}
+            }}
+        }}
+        def Mesh "Flag" {{
+            float3[] extent = [(-2, -2, 0), (58, 59, 3)]
+            int[] faceVertexCounts = {counts}
+            int[] faceVertexIndices = {corners}
+        }}
+    }}
+}}
+"""
+CAPSULE = 'uniform token axis = "X"\ndouble radius = 0.05\ndouble height = 0.4'
+
+
+def build_environment() -> Any:
+    """An arm that is held out level and then let go, and a flag that hangs by one edge."""
+    builder, joints, parent, half = newton.ModelBuilder(), [], -1, LINK_LENGTH / 2
+    for number, name in enumerate(LINKS):
+        link = builder.add_link(xform=wp.transform((half + number * LINK_LENGTH, 0, SHOULDER_HEIGHT)), label=name)
+        builder.add_shape_box(link, hx=half, hy=0.05, hz=0.05)
+        anchor = wp.transform((half, 0, 0) if number else (0, 0, SHOULDER_HEIGHT))
+        joints.append(
+            builder.add_joint_revolute(
+                parent, link, axis=newton.Axis.Y, parent_xform=anchor, child_xform=wp.transform((-half, 0, 0))
+            )
+        )
+        parent = link
+    builder.add_articulation(joints)
+    builder.add_cloth_grid(
+        pos=wp.vec3(0.0, 1.0, 2.0),
+        rot=wp.quat_identity(),
+        vel=wp.vec3(),
+        dim_x=4,
+        dim_y=4,
+        cell_x=0.2,
+        cell_y=0.2,
+        mass=0.1,
+        fix_left=True,
+        add_springs=True,
+        spring_ke=1000.0,
+        spring_kd=1.0,
+        particle_radius=0.02,
+    )
+    return builder
 
 
 class Simulation:
     def __init__(self, device: wp.Device) -> None:
-        builder, half = newton.ModelBuilder(), BOX_SIZE / 2
-        builder.add_ground_plane()
-        for i in range(len(BOXES)):
-            turned = wp.quat_from_axis_angle(wp.vec3(0.0, 0.0, 1.0), 0.3 * (i + 1))
-            body = builder.add_body(xform=wp.transform(wp.vec3(i, -1.0, 1.0 + 0.5 * i), turned))
-            builder.add_shape_box(body, hx=half, hy=half, hz=half)
-        builder.add_cloth_grid(
-            pos=wp.vec3(0.0, 0.0, 2.0),
-            rot=wp.quat_identity(),
-            vel=wp.vec3(),
-            dim_x=8,
-            dim_y=8,
-            cell_x=0.1,
-            cell_y=0.1,
-            mass=0.1,
-            fix_left=True,
-            add_springs=True,
-            spring_ke=1000.0,
-            spring_kd=1.0,
-            particle_radius=0.02,
-        )
+        self.environment, builder = build_environment(), newton.ModelBuilder()
+        for path, origin in zip(ENVIRONMENTS, ORIGINS, strict=True):
+            builder.add_world(self.environment, wp.transform(origin), label_prefix=path)
         self.model = builder.finalize(device)
-        self.state, self._next = self.model.state(), self.model.state()
+        self.state, self._next, self._start = (self.model.state() for _ in range(3))
         self._solver = newton.solvers.SolverXPBD(self.model, iterations=5)
-        self._collisions = newton.CollisionPipeline(self.model)
-        self._contacts = self._collisions.contacts()
+        self._frame = 0
 
-    def step(self) -> None:
+    def step(self) -> list[int]:
+        """Advance one frame, and start again the environments whose episode is over. Returns their numbers."""
         for _ in range(SUBSTEPS):
             self.state.clear_forces()
-            self._collisions.collide(self.state, self._contacts)
-            self._solver.step(self.state, self._next, None, self._contacts, FRAME_TIME / SUBSTEPS)
+            self._solver.step(self.state, self._next, None, None, FRAME_TIME / SUBSTEPS)
             self.state, self._next = self._next, self.state
-
-
-@wp.kernel(enable_backward=False)
-def place_bodies(poses: wp.array[wp.transform], xforms: wp.array[wp.mat44d]) -> None:
-    i = wp.tid()
-    xforms[i] = wp.mat44d(wp.transpose(wp.transform_to_matrix(poses[i])))  # USD has the translation in the last row
+        self._frame += 1
+        finished = list(range(self._frame % EPISODE_FRAMES, len(ENVIRONMENTS), EPISODE_FRAMES))
+        for name in ("body_q", "body_qd", "particle_q", "particle_qd"):
+            now, start = getattr(self.state, name), getattr(self._start, name)
+            count = len(now) // len(ENVIRONMENTS)
+            for number in finished:
+                wp.copy(now, start, number * count, number * count, count)
+        return finished
 
 
 class Publisher:
-    """Loads the model's shapes into a stage, and writes its states there."""
+    """Loads the environments into a stage, and writes the simulation's states there."""
 
-    def __init__(self, model: Any, stage: Any, writer: StageWriter) -> None:
-        boxes = "".join(f'def Cube "{path.rpartition("/")[2]}" {{\ndouble size = {BOX_SIZE}\n}}\n' for path in BOXES)
-        usda = f"""#usda 1.0
-            (
-                upAxis = "Z"
-                metersPerUnit = 1
-            )
-            def Xform "World" {{
-                {boxes}
-                def Mesh "Cloth" {{
-                    int[] faceVertexCounts = {[3] * model.tri_count}
-                    int[] faceVertexIndices = {model.tri_indices.numpy().ravel().tolist()}
-                }}
-            }}"""
+    def __init__(self, simulation: Simulation, stage: Any, writer: StageWriter) -> None:
+        model, one = simulation.model, simulation.environment
+        usda = USDA.format(capsule=CAPSULE, counts=[3] * one.tri_count, corners=np.ravel(one.tri_indices).tolist())
         ovstage.population.open_usd_from_string(stage, usda, ordinal=writer.ordinal)
-        writer.commit()
-        self._device, self._writer = model.device, writer
-        self._xforms = writer.bind(BOXES, "omni:xform", wp.mat44d)
-        self._points = writer.bind([CLOTH], "points", wp.vec3f, sizes=[model.particle_count])
+        stage.clone(ENVIRONMENTS[0], ENVIRONMENTS[1:], writer.ordinal)
 
-    def publish(self, state: Any) -> int:
-        """Poses are converted into the binding's buffer. Particles are already points, so they go as they are."""
-        with map_attribute_for_warp_writes(self._xforms, self._device) as xforms:
-            wp.launch(place_bodies, len(xforms), [state.body_q, xforms], device=self._device)
+        self._device, self._writer, self._random = model.device, writer, np.random.default_rng(0)
+        self.flags = [f"{path}/Flag" for path in ENVIRONMENTS]
+        offsets = np.tile(np.eye(4), (len(ENVIRONMENTS), 1, 1))
+        offsets[:, 3, :3] = ORIGINS
+        writer.set(ENVIRONMENTS, "omni:xform", each=offsets)
+        writer.set(self.flags, "omni:resetXformStack", True)
+        writer.set(self.flags, "omni:xform", np.eye(4))
+        self._paint(list(range(len(ENVIRONMENTS))))
+        writer.commit()
+
+        self._links = writer.bind_poses(model.body_label)  # which keeps the hands' authored scale
+        self._points = writer.bind(self.flags, "points", wp.vec3f, [one.particle_count] * len(ENVIRONMENTS), slots=0)
+
+    def publish(self, state: Any, restarted: list[int]) -> int:
+        """Write one frame, and return its ordinal. Each environment that has started again gets a new colour."""
+        self._paint(restarted)
+        self._links.write(state.body_q)
         write_attribute_from_warp(self._points, state.particle_q, self._device)
         return self._writer.commit()
 
-
-def read_back(stage: Any, path: str, attribute: str, ordinal: int) -> NDArray[Any]:
-    """A host copy of one prim's value, through ovstage's own API."""
-    with (
-        ovstage.PathDictionary(stage) as names,
-        names.create_path_list_from_strings([path]) as paths,
-        stage.query_from_path_list(paths) as query,
-        stage.read_attributes(query, [names.intern_token(attribute)], ovstage.OrdinalRange.latest(ordinal)) as read,
-    ):
-        read.wait()
-        group = read.fetch_next()
-        column = getattr(group, "columns", [group])[0]  # ovstage 0.4 keeps the data in columns
-        row = column.data_row_index(0)
-        value = np.array(column.array(row) if column.is_array else np.from_dlpack(column.dlpack(0))[row])
-        stage.release_group(group)
-    return value.ravel()
+    def _paint(self, numbers: list[int]) -> None:
+        colours = self._random.random((len(numbers), 3))
+        for part in ("Flag", LINKS[-1]):
+            paths = [f"{ENVIRONMENTS[number]}/{part}" for number in numbers]
+            self._writer.set(paths, "primvars:displayColor", each=colours)
 
 
 def main() -> None:
@@ -136,15 +170,19 @@ def main() -> None:
         StageWriter(stage, device) as writer,
     ):
         simulation = Simulation(device)
-        publisher = Publisher(simulation.model, stage, writer)
-        print(f"Heights in metres, read back from the stage. Simulated on {device}.")
+        publisher = Publisher(simulation, stage, writer)
+        last = ENVIRONMENTS[-1]
+        print(f"{last} in metres, read back from the stage. Simulated on {device}.")
         for frame in range(1, arguments.frames + 1):
-            simulation.step()
-            ordinal = publisher.publish(simulation.state)
+            restarted = simulation.step()
+            publisher.publish(simulation.state, restarted)
             if frame % 10 == 0 or frame == arguments.frames:
-                boxes = [read_back(stage, path, "omni:xform", ordinal).reshape(4, 4)[3, 2] for path in BOXES]
-                hem = read_back(stage, CLOTH, "points", ordinal).reshape(-1, 3)[:, 2].min()
-                print(f"frame {frame:3}  boxes {' '.join(f'{z:.3f}' for z in boxes)}  lowest cloth point {hem:.3f}")
+                hand = read_attribute(stage, [f"{last}/{LINKS[-1]}"], "omni:fabric:worldMatrix", device)
+                (flag,) = read_attribute(stage, [f"{last}/Flag"], "points", device)
+                x, y, z = hand.numpy()[0, 3, :3]
+                print(
+                    f"frame {frame:3}  hand {x:.3f} {y:.3f} {z:.3f}  lowest flag point {flag.numpy()[:, 2].min():.3f}"
+                )
 
 
 if __name__ == "__main__":

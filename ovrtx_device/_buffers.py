@@ -2,29 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Any
 
 import warp as wp
 
-from ovrtx_device import _ovrtx
-from ovrtx_device._arrays import name_of, size_of
-from ovrtx_device._device import require_resolved
-from ovrtx_device._in_flight import Operation, Ticket
-from ovrtx_device._ring import Ring
-from ovrtx_device._rows import Row, Rows
+from ovrtx_device._core import ovrtx_api
+from ovrtx_device._core.arrays import name_of, size_of
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.ring import Ring
+from ovrtx_device._core.ring_binding import RingBinding
+from ovrtx_device._core.rows import Location, Rows
+from ovrtx_device._core.warp_internals import copy_at
+
+_MOST_DESCRIPTIONS = 4  # enough for a simulation that rotates its states
 
 
-class AsyncBinding(Protocol):
-    def write_async(self, data: Any, **options: Any) -> Operation: ...
-
-
-class BufferedBinding(Ring):
+class BufferedBinding(RingBinding):
     """An ovrtx binding with a ring of kept buffers in front: pass it wherever the binding went.
 
     A frame allocates nothing, array attributes can be mapped, and a fill that raises publishes nothing. The buffers
     are allocated on ``device`` now and live until ``close``, which leaves ``binding`` bound. Mapping blocks only if
-    ovrtx has not yet taken the write from ``slots`` frames ago, and raises if that write failed.
+    ovrtx has not yet taken the write from ``slots`` frames ago. ovrtx reports a write that failed to the next
+    wait of any kind, which is usually that of ``step``, and otherwise this one.
 
     Args:
         binding: From ovrtx's ``bind_attribute`` or ``bind_array_attribute``.
@@ -32,12 +34,32 @@ class BufferedBinding(Ring):
         count: The number of prims, which an ovrtx binding does not tell.
         sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
         dtype: The Warp type of one value. By default it follows from the binding.
-        slots: How many buffers to rotate.
+        slots: How many buffers to rotate. With 0 nothing is allocated, and it only publishes your own arrays.
+
+    Raises:
+        TypeError: ``count``, ``sizes`` or ``dtype`` is missing or does not fit the binding.
+        ValueError: A number is out of range.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, renderer_config, resolve_device
+        >>> from ovrtx_device.testing import ovrtx_doubles
+        >>> device = resolve_device("cpu")
+        >>> with ovrtx_doubles() as doubles:
+        ...     renderer = doubles.ovrtx.Renderer(renderer_config(device))
+        ...     renderer.open_usd_from_string('#usda 1.0\\ndef Points "Rain" {\\npoint3f[] points = []\\n}')
+        ...     raw = renderer.bind_array_attribute(["/Rain"], "points", dtype="float32", shape=(3,))
+        ...     with BufferedBinding(raw, device, sizes=[100]) as rain:
+        ...         with map_attribute_for_warp_writes(rain, device) as points:
+        ...             points.fill_(wp.vec3f(0.0, 0.0, 5.0))
+        ...     raw.unbind()
+        ...     doubles.committed("/Rain", "points").shape
+        (100, 3)
     """
 
     def __init__(
         self,
-        binding: AsyncBinding,
+        binding: Any,
         device: wp.Device,
         *,
         count: int | None = None,
@@ -45,39 +67,59 @@ class BufferedBinding(Ring):
         dtype: Any = None,
         slots: int = 2,
     ) -> None:
-        require_resolved(device)
+        adapter = adapt(device)
         if not hasattr(binding, "write_async"):
             raise TypeError(
                 f"Expected an ovrtx binding, found {type(binding).__name__}. "
                 "A BufferedBinding or a StageWriter's binding has its buffers already: use it as it is."
             )
-        is_array = _ovrtx.is_array(binding)
+        is_array = ovrtx_api.is_array(binding)
         if sizes is None and (is_array or count is None):
             needed = "sizes=, the length of each prim's array" if is_array else "count=, the number of prims"
-            raise TypeError(f"Expected {needed}, found none. An ovrtx binding does not tell it.")
+            raise TypeError(f"BufferedBinding needs {needed}. An ovrtx binding does not tell it.")
         if sizes is not None and is_array is False:
             raise TypeError("Expected count= for a fixed-size attribute, found sizes=. See bind_array_attribute.")
-        self._binding = binding
-        super().__init__(device, Rows(_value_type(binding, dtype), count, sizes), slots)
+        ovrtx_api.require_writable_from_warp(binding)
+        rows = Rows(_value_type(binding, dtype), count, sizes)
+        super().__init__(Ring(adapter, rows, slots, _OvrtxConsumer(binding, adapter.memory, rows.dtype)))
 
-    def __repr__(self) -> str:
-        return f"<BufferedBinding of {self._rows.count} prims, {name_of(self._rows.dtype)}, on {self._device}>"
 
-    def _describe(self, rows: list[Row], whole: Row | None) -> Any:
-        if whole is not None and self._rows.sizes is None:
-            return self._rows.view(whole, self._device)
-        rows = rows if whole is None else self._rows.split(whole[0])
-        return [self._rows.view(row, self._device) for row in rows]
+class _OvrtxConsumer:
+    """Hands a ring's memory to an ovrtx binding, as Warp arrays that do not keep it alive."""
 
-    def _submit(self, described: Any, stream: int | None) -> Ticket:
-        return Ticket(self._binding.write_async(described, **_ovrtx.write_options(stream)))
+    waits_for_events = False  # given a stream, ovrtx also orders that stream behind its copy
+
+    def __init__(self, binding: Any, device: wp.Device, dtype: Any) -> None:
+        self._binding, self._dtype = binding, dtype
+        self._template = functools.lru_cache(4096)(lambda size: wp.array(ptr=0, dtype=dtype, shape=size, device=device))
+        self._descriptions: dict[tuple[Rows, int | bytes], list[wp.array]] = {}  # the oldest first
+
+    def __str__(self) -> str:
+        return name_of(self._dtype)
+
+    def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
+        if rows.sizes is None:
+            return copy_at(self._template(rows.count), int(location), None)
+        key = (rows, location if isinstance(location, int) else location.tobytes())
+        if key not in self._descriptions:
+            if len(self._descriptions) == _MOST_DESCRIPTIONS:
+                del self._descriptions[next(iter(self._descriptions))]
+            places = zip(rows.sizes.tolist(), rows.addresses(location).tolist(), strict=True)
+            self._descriptions[key] = [copy_at(self._template(size), address, None) for size, address in places]
+        return self._descriptions[key]
+
+    def submit(self, description: Any, stream: int | None, event: int | None) -> PendingOperation:
+        return PendingOperation(self._binding.write_async(description, **ovrtx_api.write_options(stream)))
+
+    def release(self) -> None:
+        self._descriptions.clear()
 
 
 def _value_type(binding: object, dtype: Any) -> Any:
-    declared = _ovrtx.declared_type(binding)
+    declared = ovrtx_api.declared_type(binding)
     if declared is None:
         if dtype is None:
-            raise TypeError("Expected dtype=, such as wp.mat44d, because this binding does not state its type.")
+            raise TypeError("This binding does not state its type, so BufferedBinding needs dtype=, such as wp.mat44d.")
         return dtype
     scalar, shape = declared
     whole = scalar
@@ -85,7 +127,7 @@ def _value_type(binding: object, dtype: Any) -> Any:
         whole = wp.types.matrix(shape, scalar) if len(shape) == 2 else wp.types.vector(shape[0], scalar)
     if dtype is None:
         return whole
-    _ovrtx.require_fits(binding, dtype)
+    ovrtx_api.require_fits(binding, dtype)
     if size_of(dtype) != size_of(whole):
         raise TypeError(f"Expected the type of a whole value, {name_of(whole)}; found {name_of(dtype)}.")
     return dtype

@@ -2,24 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import warp as wp
 
-from ovrtx_device._device import is_bare_cuda, is_cuda, require_on, resolve_device
+from ovrtx_device._core.device import adapt, is_warp_device
+from ovrtx_device._device import is_bare_cuda, resolve_device
 
 
 class WarpDeviceMixin:
     """Gives a renderer one Warp device, resolved once. List it before the renderer's base class.
 
-    It has no ``__init__`` and stores only ``_warp_device`` and ``_device``. It never stores a stream.
+    It has no ``__init__`` and stores only ``_warp_device`` and ``_device``. It never stores a stream. A copy or a
+    pickle of the renderer names its device, as ``"cuda:1"``, and resolves that again.
+
+    Example:
+        >>> from types import SimpleNamespace
+        >>> from ovrtx_device import WarpDeviceMixin
+        >>> class Renderer(WarpDeviceMixin):
+        ...     def create_render_data(self, spec):
+        ...         super().create_render_data(spec)
+        ...         print("rendering on", self.warp_device)
+        >>> Renderer().create_render_data(SimpleNamespace(device="cpu"))
+        rendering on cpu
     """
 
     _warp_device: wp.Device | None = None
     _device: str
 
     def create_render_data(self, spec: Any, *args: Any, **kwargs: Any) -> Any:
-        """Pin ``spec.device``, then call the next class's method, if there is one, and return its result."""
+        """Pin ``spec.device``, then call the next class's method, if there is one, and return its result.
+
+        Raises:
+            DeviceMismatchError: Another device is pinned already.
+            ValueError: There is no such device.
+        """
         if not hasattr(spec, "device"):
             raise TypeError(f"Expected a spec with a .device, such as 'cuda:0'; found {type(spec).__name__} without.")
         self.pin_device(spec.device)
@@ -38,9 +56,9 @@ class WarpDeviceMixin:
         if pinned is None:
             pinned = resolve_device(device)
             self._warp_device, self._device = pinned, str(pinned)
-        elif not (is_bare_cuda(device) and is_cuda(pinned)):
+        elif not (is_bare_cuda(device) and adapt(pinned).is_cuda):
             fix = "A renderer keeps its first device: give every camera that one, or make a second renderer."
-            require_on(pinned, resolve_device(device), "the render data", fix)
+            adapt(pinned).require_same(resolve_device(device), "the render data", fix)
         return pinned
 
     @property
@@ -56,9 +74,27 @@ class WarpDeviceMixin:
     @property
     def device_ids(self) -> list[int]:
         """The value for a RenderProduct's ``deviceIds``: ``[1]`` on ``cuda:1``, ``[]`` on the CPU."""
-        return [self.warp_device.ordinal] if is_cuda(self.warp_device) else []
+        return [self.warp_device.ordinal] if adapt(self.warp_device).is_cuda else []
 
     @property
     def active_cuda_gpus(self) -> str | None:
         """The value for ``ovrtx.RendererConfig``: ``"1"`` on ``cuda:1``, ``None`` on the CPU."""
         return str(self.device_ids[0]) if self.device_ids else None
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A Warp device holds native handles, so take it out of the state that is copied, and pass on its name."""
+        reduced: Any = super().__reduce_ex__(protocol)
+        state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
+        has_slots = isinstance(state, tuple) and len(state) == 2
+        attributes = state[0] if has_slots else state  # type: ignore[index]
+        if not isinstance(attributes, dict) or not is_warp_device(attributes.get("_warp_device")):
+            return reduced
+        others = {name: value for name, value in attributes.items() if name != "_warp_device"}
+        state = (others, state[1]) if has_slots else others  # type: ignore[index]
+        return _make_pinned, (*reduced[:2], str(self._warp_device)), state, *reduced[3:]
+
+
+def _make_pinned(make: Callable[..., Any], arguments: tuple[Any, ...], device: str) -> Any:
+    renderer = make(*arguments)
+    vars(renderer)["_warp_device"] = resolve_device(device)
+    return renderer

@@ -5,29 +5,25 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import warp as wp
 
-from ovrtx_device import _ovrtx
-from ovrtx_device._arrays import Lease, element, import_tensor
-from ovrtx_device._device import begin_hand_off, context_for, handle_of, is_real
-from ovrtx_device._errors import clean_up_after, require_method, run_all
-from ovrtx_device._writes import unmap
+from ovrtx_device._core import ovrtx_api
+from ovrtx_device._core.arrays import Lease, element, import_tensor, require_32_bit_strides
+from ovrtx_device._core.device import adapt, handle_of
+from ovrtx_device._core.errors import clean_up_after, require_method, run_all
+from ovrtx_device._core.warp_internals import owner_of
 
 _DRAWN_ELSEWHERE = (
     "Author `uint[] deviceIds` on the RenderProduct from self.device_ids before the scene is loaded, "
-    "and create the renderer with active_cuda_gpus=self.active_cuda_gpus."
+    "and create the renderer with renderer_config(self.warp_device)."
 )
-
-
-class RenderVar(Protocol):
-    def map(self, *args: Any, **options: Any) -> Any: ...
 
 
 @contextlib.contextmanager
 def map_render_var_for_warp_reads(
-    render_var: RenderVar,
+    render_var: Any,
     device: wp.Device,
     dtype: Any = None,
     *,
@@ -49,38 +45,47 @@ def map_render_var_for_warp_reads(
 
     Raises:
         DeviceMismatchError: The output was drawn on another GPU.
+        TypeError: ``dtype`` does not fit the output.
+        ValueError: The output has several tensors, and ``tensor`` names none of them.
+        RuntimeError: The device is capturing a graph.
+
+    Example:
+        >>> from ovrtx_device import map_render_var_for_warp_reads, split_tiles
+        >>> def read_color(frame, out, device):
+        ...     with map_render_var_for_warp_reads(frame.render_vars["/Render/Tiles/LdrColor"], device) as tiled:
+        ...         split_tiles(tiled, out)
     """
-    entered = begin_hand_off(device)
+    adapter = adapt(device)
+    entered = adapter.begin_hand_off()
     require_method(render_var, "map", "one of frame.render_vars")
     if dtype is not None:
         element(dtype)
     if host_wait is None:
         host_wait = sys.platform.startswith("linux")
     if entered is None:
-        mapped = render_var.map(device=_ovrtx.memory_kind(cuda=False))
+        mapped = render_var.map(device=ovrtx_api.memory_kind(cuda=False))
     else:
         sync_stream = 0 if host_wait else handle_of(entered)  # this 0 does mean "no fence": the host waits instead
-        with context_for(device, entered):
-            mapped = render_var.map(device=_ovrtx.memory_kind(cuda=True), sync_stream=sync_stream)
+        with adapter.made_current():
+            mapped = render_var.map(device=ovrtx_api.memory_kind(cuda=True), sync_stream=sync_stream)
 
     # ovrtx's mapping enters as itself. Stand-ins may instead have no `with`, or enter as something with no unmap.
     mapping = mapped.__enter__() if hasattr(mapped, "__enter__") else mapped
     arrays: list[wp.array] = []
 
     def release() -> None:
-        stream = unmap(mapping, device, entered) if hasattr(mapping, "unmap") else None
+        stream = ovrtx_api.unmap(mapping, adapter, entered) if hasattr(mapping, "unmap") else None
         for array in arrays:  # ovrtx uses the stream only when the last view dies
-            if is_real(device) and isinstance(lease := getattr(array, "_ref", None), Lease):
+            if isinstance(lease := owner_of(array), Lease):
                 lease.stream = stream
 
     steps = [release] if mapping is mapped else [release, lambda: mapped.__exit__(None, None, None)]
     try:
         if host_wait and entered is not None:
             mapping.wait()
-        arrays += (
-            import_tensor(source, device, dtype, "the render output", _DRAWN_ELSEWHERE)
-            for source in _select(mapping, tensor)
-        )
+        for source in _select(mapping, tensor):
+            arrays.append(import_tensor(source, adapter, dtype, "the render output", _DRAWN_ELSEWHERE))
+            require_32_bit_strides(arrays[-1], "the render output")
         yield arrays[0] if tensor is None or isinstance(tensor, str) else tuple(arrays)
     except BaseException as error:
         clean_up_after(error, *steps)
@@ -88,14 +93,14 @@ def map_render_var_for_warp_reads(
     else:
         run_all(steps)
     finally:
-        mapped = mapping = None  # so that a lease is the last to let go
+        mapped = mapping = source = None  # so that a lease is the last to let go
 
 
 def _select(mapping: Any, tensor: str | Sequence[str] | None) -> list[Any]:
     held = list(mapping.keys()) if hasattr(type(mapping), "keys") else []
     if tensor is None:
         if len(held) > 1:
-            raise ValueError(f"Expected an output with one tensor, found {held}. Choose with tensor=.")
+            raise ValueError(f"This output has several tensors, {held}. Choose with tensor=.")
         return [mapping]
     names = [tensor] if isinstance(tensor, str) else list(tensor)
     if held and (unknown := [name for name in names if name not in held]):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import warp as wp
 
-from ovrtx_device._device import current_stream, is_real, require_resolved, state_of, stream_after
+from ovrtx_device._core.device import adapt, is_warp_device
 
 
 @contextlib.contextmanager
@@ -16,9 +16,22 @@ def on_torch_stream(device: wp.Device) -> Iterator[None]:
 
     The block comes after what Warp's stream had queued, and before what it gets next. Does not block. On the CPU it
     does nothing. Put it outside the hand-offs.
+
+    Raises:
+        TypeError: ``device`` has not been resolved.
+
+    Example:
+        >>> import torch, warp as wp
+        >>> from ovrtx_device import on_torch_stream, resolve_device
+        >>> device = resolve_device("cpu")
+        >>> with on_torch_stream(device):
+        ...     values = torch.zeros(3, device=str(device))
+        ...     wp.from_torch(values).fill_(2.0)
+        ...     values.sum().item()
+        6.0
     """
-    require_resolved(device)
-    if not is_real(device) or (before := current_stream(device)) is None:
+    adapter = adapt(device)
+    if not is_warp_device(adapter.device) or (before := adapter.current_stream()) is None:
         yield
         return
     import torch
@@ -28,12 +41,12 @@ def on_torch_stream(device: wp.Device) -> Iterator[None]:
         yield
         return
     # Never dropped: collecting a wrapper makes Warp forget the stream. Torch has a fixed pool of them.
-    wrappers: dict[int, wp.Stream] = state_of(device, "_torch_streams", dict)
+    wrappers = adapter.torch_streams
     if handle not in wrappers:
-        wrappers[handle] = wp.Stream(device, cuda_stream=handle)
+        wrappers[handle] = wp.Stream(adapter.device, cuda_stream=handle)
     try:
         with wp.ScopedStream(wrappers[handle], sync_enter=False):  # its own sync skips the default stream
-            stream_after(device, before)
+            adapter.current_stream_after(before)
             yield
     finally:
-        stream_after(device, wrappers[handle])
+        adapter.current_stream_after(wrappers[handle])

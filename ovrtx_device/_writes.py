@@ -4,33 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any
 
 import warp as wp
 
-from ovrtx_device import _ovrtx
-from ovrtx_device._arrays import import_tensor, name_of, require_contiguous, scalar_layout
-from ovrtx_device._device import begin_hand_off, context_for, handle_of, stream_after
-from ovrtx_device._errors import clean_up_after, require_method
-from ovrtx_device._in_flight import hold
-from ovrtx_device._ring import Ring
+from ovrtx_device._core import ovrtx_api
+from ovrtx_device._core.arrays import import_tensor
+from ovrtx_device._core.device import adapt, handle_of
+from ovrtx_device._core.errors import clean_up_after, require_method
+from ovrtx_device._core.lifetimes import keep_alive_until_done
+from ovrtx_device._core.ring_binding import RingBinding, ring_of
 
 _A_BINDING = "an ovrtx binding, a BufferedBinding or the result of StageWriter.bind"
-_MAPPED_ELSEWHERE = "Create the renderer with RendererConfig(active_cuda_gpus=self.active_cuda_gpus)."
-
-
-class MappableBinding(Protocol):
-    def map(self, *args: Any, **options: Any) -> Any: ...
-
-
-class WritableBinding(Protocol):
-    def write(self, *args: Any, **options: Any) -> object: ...
+_MAPPED_ELSEWHERE = "Create the renderer with renderer_config(self.warp_device), which sets active_cuda_gpus."
 
 
 @contextlib.contextmanager
-def map_attribute_for_warp_writes(
-    binding: MappableBinding | Ring, device: wp.Device, dtype: Any = None
-) -> Iterator[wp.array]:
+def map_attribute_for_warp_writes(binding: Any, device: wp.Device, dtype: Any = None) -> Iterator[wp.array]:
     """Yield an array on ``device`` to fill with an attribute's values, and publish it when the block ends.
 
     The consumer waits for the stream that is current at the end of the block, and for the one that was current at
@@ -38,97 +28,107 @@ def map_attribute_for_warp_writes(
     ``sync_exit=True``. Write every element, and do not use the array after the block.
 
     A raw ovrtx binding blocks at the end, and publishes even if the block raises, because ovrtx cannot discard a
-    mapping. A ``BufferedBinding`` or a stage binding does neither.
+    mapping. A ``BufferedBinding`` or a stage binding does neither, and has ``discard()``.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
         device: The resolved Warp device.
         dtype: The Warp type of the array. By default, that of our own bindings, or a raw binding's scalars.
+
+    Raises:
+        DeviceMismatchError: The binding's memory is on another device.
+        TypeError: ``dtype`` does not fit the binding, or a raw binding is of an array attribute.
+        BusyError: One of our bindings is mapped already.
+        ClosedError: One of our bindings is closed.
+        RuntimeError: The device is capturing a graph, or an earlier write from this buffer failed.
+
+    Example:
+        >>> import ovstage, warp as wp
+        >>> from ovrtx_device import map_attribute_for_warp_writes, resolve_device
+        >>> from ovrtx_device.stage import StageWriter
+        >>> device = resolve_device("cpu")
+        >>> with ovstage.Stage("scene") as stage, StageWriter(stage, device) as writer:
+        ...     binding = writer.bind(["/Ball"], "omni:xform", wp.mat44d)
+        ...     with map_attribute_for_warp_writes(binding, device) as xforms:
+        ...         xforms.fill_(wp.diag(wp.vec4d(1.0)))
+        ...     writer.commit()
+        1
     """
-    entered = begin_hand_off(device)
-    if isinstance(binding, Ring):
-        with binding._fill(device, dtype) as array:
-            yield array
+    adapter = adapt(device)
+    entered = adapter.begin_hand_off()
+    if isinstance(binding, RingBinding):
+        yield from ring_of(binding).fill(adapter, dtype)
         return
 
     # Every unmap commits, so all that can be checked is checked before there is a mapping.
     require_method(binding, "map", _A_BINDING)
-    if _ovrtx.is_array(binding):
+    if ovrtx_api.is_array(binding):
         raise TypeError(
-            "Expected a fixed-size attribute, found an array attribute, which ovrtx cannot map. "
-            "Wrap the binding in BufferedBinding(binding, device, sizes=...), or use write_attribute_from_warp."
+            "ovrtx cannot map an array attribute. Wrap the binding in BufferedBinding(binding, device, sizes=...), "
+            "or use write_attribute_from_warp."
         )
     if dtype is not None:
-        _ovrtx.require_fits(binding, dtype)
+        ovrtx_api.require_fits(binding, dtype)
     if entered is None:
-        mapping = binding.map(device=_ovrtx.memory_kind(cuda=False))
+        mapping = binding.map(device=ovrtx_api.memory_kind(cuda=False))
     else:
-        mapping = binding.map(device=_ovrtx.memory_kind(cuda=True), device_id=device.ordinal)
+        mapping = binding.map(device=ovrtx_api.memory_kind(cuda=True), device_id=device.ordinal)
     try:
-        yield import_tensor(mapping.tensor, device, dtype, "the mapped attribute", _MAPPED_ELSEWHERE)
+        yield import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
     except BaseException as error:
-        clean_up_after(error, lambda: unmap(mapping, device, entered))
+        clean_up_after(error, lambda: ovrtx_api.unmap(mapping, adapter, entered))
         raise
-    unmap(mapping, device, entered)
+    ovrtx_api.unmap(mapping, adapter, entered)
 
 
-def write_attribute_from_warp(binding: WritableBinding | Ring, data: Any, device: wp.Device) -> None:
-    """Publish arrays that you own, on ``device``, with no copy of ours and behind the stream that is current now.
+def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wait: bool = True) -> None:
+    """Publish arrays that you own, on ``device``, behind the stream that is current now.
 
-    Blocks until the consumer has taken the write. After that you may drop the arrays, or refill them on that stream
-    or on one ordered behind it. They stay referenced until a later write finds that the stream has passed them.
+    When this returns you may drop the arrays, or refill them on that stream or on one ordered behind it. They stay
+    referenced until a later write or ``close`` finds that the stream has passed them.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
         data: A contiguous Warp array or DLPack tensor. For an array attribute, a list with one for each prim; our
             own bindings also take all the prims' values as one flat array, which is faster.
         device: The resolved Warp device.
+        wait: ``True`` makes no copy, and blocks until the consumer has taken the write. ``False``, for our own
+            bindings, copies the data into the binding's next buffer on the current stream, and blocks only as
+            mapping that binding would.
+
+    Raises:
+        DeviceMismatchError: The data is on another device.
+        TypeError: The data is not of the binding's type.
+        ValueError: The data is not contiguous, or has the wrong length.
+        BusyError: One of our bindings is mapped.
+        ClosedError: One of our bindings is closed.
+        RuntimeError: The device is capturing a graph, or the write failed.
+
+    Example:
+        >>> import ovstage, warp as wp
+        >>> from ovrtx_device import resolve_device, write_attribute_from_warp
+        >>> from ovrtx_device.stage import StageWriter
+        >>> device = resolve_device("cpu")
+        >>> points = wp.zeros(7, wp.vec3f, device)
+        >>> with ovstage.Stage("scene") as stage, StageWriter(stage, device) as writer:
+        ...     cloth = writer.bind(["/Flag", "/Sail"], "points", wp.vec3f, sizes=[3, 4])
+        ...     write_attribute_from_warp(cloth, points, device)
+        ...     writer.commit()
+        1
     """
-    stream = begin_hand_off(device)
-    if isinstance(binding, Ring):
-        binding._publish(data, device, stream)
+    adapter = adapt(device)
+    stream = adapter.begin_hand_off()
+    if isinstance(binding, RingBinding):
+        ring = ring_of(binding)
+        (ring.write_in_place if wait else ring.write_copy)(data, adapter, stream)
         return
 
     require_method(binding, "write", _A_BINDING)
-    listed = isinstance(data, list | tuple)
-    _check_raw_write(binding, list(data) if listed else [data], listed, device)
-    data = list(data) if isinstance(data, tuple) else data
+    if not wait:
+        raise TypeError("wait=False needs a buffer to copy into. Wrap the binding in a BufferedBinding.")
+    data = ovrtx_api.checked_for_write(binding, data, adapter)
     try:
-        with context_for(device, stream):
-            binding.write(data, **_ovrtx.write_options(handle_of(stream)))
+        with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
+            binding.write(data, **ovrtx_api.write_options(handle_of(stream)))
     finally:
-        hold(device, stream, tuple(data) if listed else data)
-
-
-def unmap(mapping: Any, device: wp.Device, entered: wp.Stream | None) -> wp.Stream | None:
-    """End a mapping behind the current stream and the one it began on. Returns the stream that ovrtx was given."""
-    stream = stream_after(device, entered)
-    if stream is None:
-        mapping.unmap()
-    else:
-        with context_for(device, stream):
-            mapping.unmap(stream=handle_of(stream))
-    return stream
-
-
-def _check_raw_write(binding: object, items: list[Any], listed: bool, device: wp.Device) -> None:
-    if _ovrtx.is_array(binding) is (not listed):
-        wanted, found = ("one array", "a list") if listed else ("a list with one array for each prim", "one array")
-        raise TypeError(f"Expected {wanted} for this binding, found {found}.")
-    if not items:
-        raise ValueError("Expected one array for each prim, found an empty list. With no prims, skip the write.")
-    declared = _ovrtx.declared_type(binding)
-    first = None
-    for index, item in enumerate(items):
-        what = f"array {index} of the data" if listed else "the data"
-        array = import_tensor(item, device, None, what)
-        if not isinstance(array, wp.array):
-            continue
-        require_contiguous(array, what)
-        scalar, shape, _ = scalar_layout(array)
-        first = first or declared or (scalar, shape[1:])
-        if not _ovrtx.same_values(first, (scalar, shape[1:])):
-            raise TypeError(
-                f"Expected {what} to hold {name_of(first[0])} values of shape {first[1]}, found {name_of(scalar)} "
-                f"values of shape {shape[1:]}. Convert it, or bind the attribute with the type that you write."
-            )
+        keep_alive_until_done(adapter, stream, data)

@@ -1,13 +1,25 @@
+import contextlib
+from types import SimpleNamespace
+
 import pytest
 import warp as wp
 from hypothesis import HealthCheck, settings
 
+from ovrtx_device.oom import _recorder
 from ovrtx_device.stage import stage_config
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
 wp.config.log_level = wp.LOG_WARNING
+
+
+@pytest.fixture(autouse=True)
+def no_failure_yet():
+    """A process reports only its first out-of-memory error, which must not depend on the order of the tests."""
+    _recorder.PROCESS.reset()
+    yield
+    _recorder.PROCESS.reset()
 
 
 @pytest.fixture
@@ -28,3 +40,23 @@ def stage(device):
 
     with ovstage.Stage("test", stage_config(device)) as stage:
         yield stage
+
+
+@pytest.fixture
+def gpu(simulated):
+    """cuda:1, on a non-blocking stream. A race on it fails the test."""
+    device = simulated.devices[1]
+    device.set_stream(simulated.non_blocking_stream(device), sync=False)
+    return device
+
+
+@pytest.fixture
+def raw(mocker):
+    return mocker.Mock(spec=["map", "write", "write_async"])
+
+
+@pytest.fixture
+def graphs(mocker):
+    """Captures that record nothing, and the spy that launches them."""
+    mocker.patch.object(wp, "ScopedCapture", lambda device: contextlib.nullcontext(SimpleNamespace(graph=object())))
+    return mocker.patch.object(wp, "capture_launch", autospec=True)

@@ -2,7 +2,7 @@
 
 import warp as wp
 
-from ovrtx_device.demo.builtin._streams import non_blocking_stream
+from ovrtx_device.testing._doubles.streams import non_blocking_stream
 
 __all__ = ["delay", "non_blocking_stream"]
 

@@ -3,6 +3,7 @@
 import numpy as np
 import warp as wp
 
+from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes
 from ovrtx_device.demo import builtin
 
 wp.set_module_options({"enable_backward": False})
@@ -84,3 +85,16 @@ def held(stage, paths, attribute):
                     values[-1] = np.array(value).ravel()
                     stage.release_group(group)
     return values
+
+
+def buffered(raw, device, **options):
+    return BufferedBinding(raw, device, count=3, dtype=wp.mat44d, **options)
+
+
+def frame(binding, device):
+    with map_attribute_for_warp_writes(binding, device) as out:
+        fill(out, 1)
+
+
+def nothing(*arrays):
+    pass

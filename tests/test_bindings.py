@@ -241,7 +241,7 @@ def test_the_dtype_follows_from_a_semantic(renderer, device):
         (bind_points, {"sizes": [1, 1.5, 1]}, TypeError, r"found 1\.5"),
         (bind_points, {"sizes": SIZES, "count": 2}, ValueError, "found 3 sizes"),
         (bind_points, {"sizes": [2**30] * 3}, ValueError, "at most 2147483647 values"),
-        (bind_xforms, {"count": 3, "slots": 0}, ValueError, "slots"),
+        (bind_xforms, {"count": 3, "slots": -1}, ValueError, "slots"),
         (bind_xforms, {"count": 3, "dtype": wp.mat44f}, TypeError, "mat44f"),
         (bind_xforms, {"count": 3, "dtype": wp.float64}, TypeError, "whole value"),
         (lambda renderer: renderer, {"count": 3}, TypeError, "an ovrtx binding"),

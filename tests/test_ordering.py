@@ -17,7 +17,7 @@ from ovrtx_device import (
     map_render_var_for_warp_reads,
     write_attribute_from_warp,
 )
-from ovrtx_device._device import has_ended
+from ovrtx_device._core.device import adapt
 from ovrtx_device.demo.builtin import DataAccess, Device
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import SimulationError, simulated_gpus
@@ -157,7 +157,9 @@ def test_control_the_default_streams_own_handle_is_no_fence(world):
 
 
 def test_control_a_switch_with_only_the_last_stream_fenced(world, monkeypatch):
-    monkeypatch.setattr("ovrtx_device._writes.stream_after", lambda device, earlier: device.stream)
+    monkeypatch.setattr(
+        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
+    )
     assert world.goes_stale(lambda: stale_writes(world, switched_to_another_stream, non_blocking_stream))
 
 
@@ -186,7 +188,8 @@ def stale_in_a_real_stage(hand_over, make_stream):
 def test_real_ovstage_waits_for_a_late_producer(hand_over, monkeypatch):
     assert stale_in_a_real_stage(hand_over, non_blocking_stream) == 0
     assert stale_in_a_real_stage(hand_over, Real().default_stream) == 0
-    monkeypatch.setattr("ovrtx_device._ring.handle_of", lambda stream: None)
+    monkeypatch.setattr("ovrtx_device._core.ring.handle_of", lambda stream: None)
+    monkeypatch.setattr("ovrtx_device._core.device.DeviceAdapter.record_event", lambda *_: None)
     assert Real().goes_stale(lambda: stale_in_a_real_stage(hand_over, non_blocking_stream))
 
 
@@ -260,7 +263,9 @@ def three_frames_in_two_slots(world):
 
 def test_a_slot_is_reused_only_after_its_consumer_even_on_another_stream(world, monkeypatch):
     assert three_frames_in_two_slots(world) == 0
-    monkeypatch.setattr("ovrtx_device._ring.stream_after", lambda device, earlier: device.stream)
+    monkeypatch.setattr(
+        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
+    )
     assert world.goes_stale(lambda: three_frames_in_two_slots(world))
 
 
@@ -277,10 +282,10 @@ def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
         assert consumer.values() == [1]
 
 
-def give_to_the_next_customer(block, address, size):
+def give_to_the_next_customer(adapter, block, address, size):
     """A free whose memory is used again at once, as a pool's may be. A race is raised when the simulation ends."""
     with contextlib.suppress(SimulationError):
-        if not has_ended(block.device):
+        if not adapter.is_released:
             fill(block, -1)
 
 
@@ -294,7 +299,7 @@ def dropped_after_the_write(world, buffered):
         wp.synchronize_device(device)
         for frame, block in enumerate(blocks, 1):
             with on(producer):
-                reuse = functools.partial(give_to_the_next_customer, block)
+                reuse = functools.partial(give_to_the_next_customer, adapt(device), block)
                 data = wp.array(ptr=block.ptr, dtype=wp.mat44d, shape=3, device=device, deleter=reuse)
                 fill(data, frame)
                 wp.synchronize_stream(producer)  # or this fill may land after the next customer's, and hide it
@@ -312,7 +317,9 @@ def dropped_after_the_write(world, buffered):
 def test_an_array_that_the_caller_drops_lives_until_it_has_been_read(world, buffered, monkeypatch):
     stale, still_held = dropped_after_the_write(world, buffered)
     assert (stale, still_held[:2]) == (0, [False, False])
-    monkeypatch.setattr(f"ovrtx_device.{'_ring' if buffered else '_writes'}.hold", lambda *arguments: None)
+    monkeypatch.setattr(
+        f"ovrtx_device.{'_core.ring' if buffered else '_writes'}.keep_alive_until_done", lambda *_: None
+    )
     assert world.goes_stale(lambda: dropped_after_the_write(world, buffered)[0])
 
 

@@ -1,4 +1,4 @@
-"""``on_torch_stream`` on a simulated GPU, with a stand-in for torch. The examples' tests run it with the real ones."""
+"""``on_torch_stream`` on a simulated GPU, with a stand-in for torch. Its neighbour runs the real ones."""
 
 import sys
 from types import SimpleNamespace
@@ -39,7 +39,9 @@ def test_the_block_is_ordered_with_warps_own_stream_both_ways(torchs, warps, mon
 
 
 def test_control_without_the_fences(monkeypatch):
-    monkeypatch.setattr("ovrtx_device._torch.stream_after", lambda device, earlier: None)
+    monkeypatch.setattr(
+        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
+    )
     with pytest.raises(SimulationError, match="Race"):
         three_writes(monkeypatch, "non-blocking", "non-blocking")
 

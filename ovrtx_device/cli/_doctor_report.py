@@ -1,9 +1,9 @@
-"""The data behind ``doctor``: what is there, and what follows from it."""
+"""The data behind ``doctor``: the GPUs, the versions, and the problems that they point to."""
 
 from __future__ import annotations
 
 import os
-import re
+import platform
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -11,14 +11,14 @@ from typing import Any, Literal
 
 import warp as wp
 
-from ovrtx_device._rank import current_worker, ordinal_for
+from ovrtx_device._core.versions import describe_mismatch, ovstage_requirement, release_of
 from ovrtx_device.gpus import _survey
 from ovrtx_device.gpus._environment import installed_version
 from ovrtx_device.gpus._identity import Gpu, every_device
-from ovrtx_device.gpus._survey import APIS, LABELS, Survey, trouble
+from ovrtx_device.gpus._rank import current_worker, ordinal_for
+from ovrtx_device.gpus._survey import APIS, LABELS, Survey, describe_failure
 
 _VARIABLES = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "CUDA_DEVICE_MAX_CONNECTIONS")
-_OVSTAGE_FOR_OVRTX = {(0, 4): (0, 1), (0, 5): (0, 2), (0, 6): (0, 3), (0, 7): (0, 4)}
 _INSTALL_DRIVER = "Install NVIDIA's driver and check it with nvidia-smi. Start a container with --gpus all."
 _INSTALL_GRAPHICS = (
     "Install the {} loader and the graphics libraries of NVIDIA's driver. Start a container with "
@@ -28,6 +28,8 @@ _GRAPHICS_FIXES = {
     "egl": _INSTALL_GRAPHICS.format("EGL", "glvnd's egl_vendor.d folder must hold NVIDIA's file."),
     "vulkan": _INSTALL_GRAPHICS.format("Vulkan", "`VK_LOADER_DEBUG=error vulkaninfo` names a library that is missing."),
 }
+_WSL_DRIVER = "Under WSL, install NVIDIA's driver on Windows and none in Linux. Check it with nvidia-smi."
+_WSL_GRAPHICS = "No Linux package adds NVIDIA's graphics driver to WSL. Run on Windows itself, or on native Linux."
 
 Versions = dict[str, str | None]
 
@@ -56,9 +58,10 @@ def gather(timeout: float) -> dict[str, Any]:
     worker, ordinal, rank_findings = _worker(len(gpus))
     findings = [
         *_cuda(lists, versions),
-        *_silent_libraries(lists, have_gpus=bool(gpus)),
+        *_libraries_without_a_list(lists, have_gpus=bool(gpus)),
         *_packages(lists, versions),
         *rank_findings,
+        *_wsl(lists, gpus),
         *_graphics(lists, gpus, ordinal),
         *_advice(gpus),
     ]
@@ -82,7 +85,7 @@ def _worker(count: int) -> tuple[dict[str, Any] | None, int | None, list[Finding
         ordinal = ordinal_for(worker, count) if worker and count else None
     except ValueError as error:
         # Only a warning: the program may share GPUs on purpose, or not choose by rank at all.
-        fix = "Until this is mended, device_for_rank() raises it in this worker."
+        fix = "Change the launch: device_for_rank() raises this error in this worker."
         findings.append(Finding("no-gpu-for-rank", "warning", str(error), fix))
     if worker is None:
         return None, None, findings
@@ -94,8 +97,8 @@ def _cuda(lists: Survey, versions: Versions) -> Iterator[Finding]:
     cuda, mask = lists["cuda"], os.environ.get("CUDA_VISIBLE_DEVICES")
     if cuda.entries or cuda.status == "timeout":
         return
-    cause = "CUDA lists no GPU." if cuda.status == "ok" else trouble("cuda", cuda)
-    fix = _INSTALL_DRIVER
+    cause = "CUDA lists no GPU." if cuda.status == "ok" else describe_failure("cuda", cuda)
+    fix = _WSL_DRIVER if _is_wsl() else _INSTALL_DRIVER
     if mask is not None and cuda.status in ("ok", "failed"):
         cause += f" CUDA_VISIBLE_DEVICES is {mask!r}."
         fix = "Unset CUDA_VISIBLE_DEVICES, or name GPUs that exist, once each. Then check the driver with nvidia-smi."
@@ -107,23 +110,23 @@ def _cuda(lists: Survey, versions: Versions) -> Iterator[Finding]:
         yield Finding("no-gpu", "warning", f'{cause} Only the device "cpu" can be used.', fix)
 
 
-def _silent_libraries(lists: Survey, *, have_gpus: bool) -> Iterator[Finding]:
+def _libraries_without_a_list(lists: Survey, *, have_gpus: bool) -> Iterator[Finding]:
     """Libraries that gave no list. Where that bears on a GPU that CUDA has, ``_graphics`` reports it instead."""
     for name, listing in lists.items():
         if listing.status == "timeout":
             fix = "Run again with --timeout 60: an idle driver starts slowly. If it stays silent, try nvidia-smi."
-            yield Finding("timeout", "warning", trouble(name, listing), fix)
+            yield Finding("timeout", "warning", describe_failure(name, listing), fix)
         elif listing.status != "ok" and name == "warp":
-            yield Finding("warp-unreadable", "warning", trouble(name, listing), "Reinstall warp-lang.")
+            yield Finding("warp-unreadable", "warning", describe_failure(name, listing), "Reinstall warp-lang.")
         elif listing.status != "ok" and name == "nvml":
             fix = "NVML needs NVIDIA's driver and the nvidia-ml-py package. Rendering does not depend on it."
-            yield Finding("nvml-missing", "note", trouble(name, listing), fix)
+            yield Finding("nvml-missing", "note", describe_failure(name, listing), fix)
         elif listing.status != "ok" and name != "cuda" and not have_gpus:
-            yield Finding(f"{name}-missing", "note", trouble(name, listing), _GRAPHICS_FIXES[name])
+            yield Finding(f"{name}-missing", "note", describe_failure(name, listing), _GRAPHICS_FIXES[name])
 
 
 def _packages(lists: Survey, versions: Versions) -> Iterator[Finding]:
-    driver, needed = _release(versions["driver_cuda"]), _release(versions["warp_cuda"])
+    driver, needed = release_of(versions["driver_cuda"]), release_of(versions["warp_cuda"])
     if lists["cuda"].entries and driver and needed and driver[0] < needed[0]:
         older = " Or install 'warp-lang<1.18', whose wheels are built with CUDA 12." if driver[0] == 12 else ""
         yield Finding(
@@ -135,15 +138,25 @@ def _packages(lists: Survey, versions: Versions) -> Iterator[Finding]:
         )
     if lists["cuda"].entries and lists["warp"].status == "ok" and not needed:
         yield Finding("warp-without-cuda", "error", "This build of Warp has no CUDA.", "Install the warp-lang wheel.")
-    ovrtx, ovstage = _release(versions["ovrtx"]), _release(versions["ovstage"])
-    if ovrtx and ovstage and (partner := _OVSTAGE_FOR_OVRTX.get(ovrtx)) and partner != ovstage:
-        series = f"{partner[0]}.{partner[1]}"
-        yield Finding(
-            "ovstage-mismatch",
-            "error",
-            f"ovrtx {versions['ovrtx']} goes with ovstage {series}, and {versions['ovstage']} is installed.",
-            f"Install 'ovstage=={series}.*', or the ovrtx that goes with this ovstage.",
-        )
+    ovrtx, ovstage = versions["ovrtx"], versions["ovstage"]
+    if mismatch := describe_mismatch(ovrtx, ovstage):
+        fix = f"Install '{ovstage_requirement(ovrtx)}', or the ovrtx that goes with this ovstage."
+        yield Finding("ovstage-mismatch", "error", mismatch, fix)
+    if ovstage and release_of(ovrtx) == (0, 5, 0):
+        message = "ovrtx 0.5.0 can render plain grey once a stage is written from a GPU."
+        yield Finding("ovrtx-grey-frames", "warning", message, "Install ovrtx 0.5.1 or later.")
+
+
+def _is_wsl() -> bool:
+    return "microsoft" in platform.uname().release.lower()  # unlike WSL's variables, this reaches a container
+
+
+def _wsl(lists: Survey, gpus: list[Gpu]) -> Iterator[Finding]:
+    # Mesa's layer over Direct3D 12 lists the card under NVIDIA's vendor id.
+    native = any(entry.nvidia and "Direct3D12" not in entry.name for entry in lists["vulkan"].entries)
+    if gpus and _is_wsl() and not native:
+        message = "This is WSL, where Warp's CUDA works but ovrtx cannot render: it needs NVIDIA's own Vulkan driver."
+        yield Finding("wsl", "error", message, _WSL_GRAPHICS)
 
 
 def _graphics(lists: Survey, gpus: list[Gpu], own: int | None) -> Iterator[Finding]:
@@ -155,6 +168,7 @@ def _graphics(lists: Survey, gpus: list[Gpu], own: int | None) -> Iterator[Findi
             fix = _GRAPHICS_FIXES[api]
             if any(entry.nvidia for entry in lists[api].entries):
                 fix = f"Use a GPU that has an index under {LABELS[api]}, or check that this one is open to graphics."
+            fix = _WSL_GRAPHICS if _is_wsl() else fix
             message = f"{users} cannot use {_names(absent)}. {absent[0].missing[api]}"
             yield Finding(f"{api}-missing", "error" if fatal else "warning", message, fix)
     uuids = [entry.uuid for entry in lists["vulkan"].entries if entry.nvidia and entry.uuid]
@@ -197,8 +211,3 @@ def _other_indices(gpu: Gpu) -> str:
 
 def _names(gpus: list[Gpu]) -> str:
     return ", ".join(f"cuda:{gpu.cuda}" for gpu in gpus)
-
-
-def _release(version: str | None) -> tuple[int, int] | None:
-    parts = re.match(r"([0-9]+)\.([0-9]+)", version or "")
-    return (int(parts[1]), int(parts[2])) if parts else None

@@ -1,10 +1,10 @@
-"""``ovrtx-device demo``: simulate, hand over, render, read back, and check what the scene store received."""
+"""``ovrtx-device demo``: simulate, hand over, render, read back, and check the scene store and the picture."""
 
 from __future__ import annotations
 
 import argparse
 import importlib.util
-import os
+import shlex
 import statistics
 import sys
 from pathlib import Path
@@ -12,7 +12,9 @@ from pathlib import Path
 import warp as wp
 
 from ovrtx_device import device_for_rank, resolve_device
-from ovrtx_device._rank import current_worker
+from ovrtx_device._core.versions import describe_mismatch, ovstage_requirement, release_of
+from ovrtx_device.gpus._environment import installed_version
+from ovrtx_device.gpus._rank import current_worker, global_rank
 
 HELP = "Render a small Warp simulation through the hand-offs, check the result, and write a picture."
 
@@ -33,27 +35,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     backend = args.backend or ("ovstage" if _installed("ovstage") else "builtin")
-    if missing := [name for name in _NEEDS[backend] if not _installed(name)]:
-        raise RuntimeError(f"This back end needs {' and '.join(missing)}: pip install {' '.join(missing)}")
+    _require_packages(backend)
     output = _output(args.output.expanduser())
     wp.config.log_level = wp.LOG_WARNING
     device, why = _device(args.device)
     if backend == "ovrtx" and not device.is_cuda:
-        raise ValueError(f"Expected a GPU for ovrtx, found {device}. Use --device cuda, or another --backend.")
+        raise ValueError(f"ovrtx needs a GPU, and the device is {device}. Use --device cuda, or another --backend.")
     print(f"device:   {device} ({device.name}){why}")
     print(f"back end: {backend}: {_DRAWN_BY[backend]}", flush=True)
+    if backend == "ovrtx":
+        print("note:     ovrtx's first step can take minutes, while it compiles its shaders", flush=True)
 
     from ovrtx_device.demo import _picture, _run  # defining the kernels takes time that other commands do not have
 
-    result = _run.run(device, backend, args.frames)
+    try:
+        result = _run.run(
+            device, backend, args.frames, on_frame=lambda n: _show_progress(f"frame {n} of {args.frames}")
+        )
+    finally:
+        _show_progress("")
     output.write_bytes(_picture.encode_png(_picture.compose(result.color, result.depth)))
     print(f"time:     {statistics.median(result.seconds) * 1e3:.2f} ms a frame (median of {args.frames})")
     print(f"picture:  {output} (colour on the left, depth on the right)")
-    if result.differences:
-        print(f"check:    FAILED: {result.differences[0]} ({len(result.differences)} in all)", file=sys.stderr)
-        return 1
-    print("check:    the store held the simulation's transforms and points in every frame")
-    return 0
+    drawn = f"the {result.frames_drawn} of {args.frames} frames that were drawn"
+    for faults, passed in (
+        (result.differences, "the store held the simulation's transforms and points in every frame"),
+        (result.picture_faults, f"each tile's depth matched the scene in {drawn}, and its colours in the last"),
+    ):
+        if faults:
+            print(f"check:    FAILED: {faults[0]} ({len(faults)} in all)", file=sys.stderr)
+        else:
+            print(f"check:    {passed}", flush=True)
+    return 1 if result.differences or result.picture_faults else 0
+
+
+def _require_packages(backend: str) -> None:
+    # One that is imported already may be a double. If it is not, renderer_config checks the pair.
+    ovrtx = None if sys.modules.get("ovrtx") else installed_version("ovrtx")
+    if () < release_of(ovrtx) < (0, 5):  # its ovstage is older than this library supports
+        if backend == "ovrtx":
+            raise RuntimeError(f"This back end needs ovrtx 0.5.1 or later, and {ovrtx} is installed.")
+        ovrtx = None
+    requirements = {"ovrtx": "ovrtx", "ovstage": shlex.quote(ovstage_requirement(ovrtx))}
+    if missing := [name for name in _NEEDS[backend] if not _installed(name)]:
+        names = " ".join(requirements[name] for name in missing)
+        raise RuntimeError(f"This back end needs {' and '.join(missing)}: pip install {names}")
+    if backend == "ovrtx" and (mismatch := describe_mismatch(ovrtx, installed_version("ovstage"))):
+        raise RuntimeError(f"{mismatch} To match them: pip install {requirements['ovstage']}")
+
+
+def _show_progress(text: str) -> None:
+    """Replace the terminal's last line. A pipe or a log file gets nothing."""
+    if sys.stderr.isatty():
+        print(f"\r{text:40}\r", end="", file=sys.stderr, flush=True)
 
 
 def _frames(text: str) -> int:
@@ -78,8 +112,5 @@ def _device(asked: str | None) -> tuple[wp.Device, str]:
 def _output(path: Path) -> Path:
     if path.is_dir() or not path.parent.is_dir() or path.suffix.lower() != ".png":
         raise ValueError(f"Expected --output to name a .png file in a folder that exists, found {str(path)!r}.")
-    if (worker := current_worker()) is None:
-        return path
-    names = ("RANK", "OMPI_COMM_WORLD_RANK", "SLURM_PROCID")  # counted over all nodes, which may share a folder
-    rank = next((text for name in names if (text := os.environ.get(name, "")).isdecimal()), worker.local_rank)
+    rank = global_rank()
     return path if rank is None else path.with_stem(f"{path.stem}-rank{rank}")

@@ -1,4 +1,4 @@
-"""``ovrtx-device doctor``: this machine's GPUs in all four numberings, and what will get in a renderer's way."""
+"""``ovrtx-device doctor``: this machine's GPUs in all four numberings, and the problems in its set-up."""
 
 from __future__ import annotations
 

@@ -21,10 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     command = args.program[1:] if args.program[:1] == ["--"] else args.program
     if not command or not command[0]:
-        raise ValueError("Expected a command, found none. For example: ovrtx-device run --device 1 -- python app.py")
+        raise ValueError("No command was given. For example: ovrtx-device run --device 1 -- python app.py")
     environment = os.environ | _variables(args.device)
     try:
-        return _wait_for(command, environment) if sys.platform == "win32" else _become(command, environment)
+        return (_wait_for if sys.platform == "win32" else _replace_this_process)(command, environment)
     except OSError as error:
         hint = " There is no shell: give each argument as a word of its own." if " " in command[0] else ""
         print(f"ovrtx-device run: cannot run {command[0]!r}: {error.strerror}.{hint}", file=sys.stderr)
@@ -36,7 +36,7 @@ def _variables(name: str) -> dict[str, str]:
 
     from ovrtx_device import gpus
     from ovrtx_device._device import resolve_device
-    from ovrtx_device._rank import device_for_rank
+    from ovrtx_device.gpus._rank import device_for_rank
 
     # Warp's greeting would land in the program's output, and it briefly creates a context on every GPU.
     wp.config.log_level = wp.LOG_WARNING
@@ -49,7 +49,7 @@ def _variables(name: str) -> dict[str, str]:
     return variables
 
 
-def _become(command: list[str], environment: dict[str, str]) -> int:
+def _replace_this_process(command: list[str], environment: dict[str, str]) -> int:
     """Replace this process, so that signals and the exit status are the program's own."""
     sys.stdout.flush()
     sys.stderr.flush()

@@ -1,8 +1,11 @@
-"""A tiled renderer on the hand-offs. Only ``_bind_to_renderer`` and ``_bind_to_stage`` know the scene store."""
+"""A tiled renderer on the hand-offs.
 
-# mypy: disable-error-code="untyped-decorator"
+``StageRenderer`` is the one to copy. ``BindingsRenderer`` does the same through ovrtx's deprecated bindings.
+"""
 
+import abc
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,22 +16,14 @@ from ovrtx_device import (
     WarpDeviceMixin,
     map_attribute_for_warp_writes,
     map_render_var_for_warp_reads,
+    poses_to_matrices,
+    renderer_config,
     split_tiles,
     write_attribute_from_warp,
 )
 from ovrtx_device.demo.scene import COLOR, DEPTH, PRODUCT, Scene
 from ovrtx_device.demo.simulation import STEP, Simulation
 from ovrtx_device.stage import StageWriter, stage_config
-
-wp.set_module_options({"enable_backward": False})
-
-
-@wp.kernel
-def pose_to_matrix(poses: wp.array[wp.transform], scales: wp.array[float], xforms: wp.array[wp.mat44d]) -> None:
-    """USD multiplies row vectors, so its matrix is the transpose of Warp's."""
-    i = wp.tid()
-    position, rotation = wp.transform_get_translation(poses[i]), wp.transform_get_rotation(poses[i])
-    xforms[i] = wp.mat44d(wp.transpose(wp.transform_compose(position, rotation, wp.vec3(scales[i]))))
 
 
 @dataclass(frozen=True)
@@ -43,86 +38,112 @@ class RenderData:
     depth: wp.array  # (cameras, height, width, 1), float32 metres
 
 
-class DemoRenderer(WarpDeviceMixin):
-    """Draws a ``Simulation``.
+def start_ovrtx(device: wp.Device) -> Any:
+    import ovrtx
 
-    Args:
-        make_renderer: Takes ``active_cuda_gpus`` and returns an ``ovrtx.Renderer``, or something that acts like one.
-        use_ovstage: Keep the scene in an ovstage stage, rather than in the renderer behind its deprecated bindings.
-    """
+    return ovrtx.Renderer(renderer_config(device))
 
-    def __init__(self, make_renderer: Any, *, use_ovstage: bool) -> None:
-        self._make_renderer, self._use_ovstage = make_renderer, use_ovstage
-        self._resources = contextlib.ExitStack()
-        self._writer: StageWriter | None = None
-        self.stage: Any = None
-        self.ordinal: int | None = None
+
+class DemoRenderer(WarpDeviceMixin, abc.ABC):
+    """Draws a ``Simulation``. ``make_renderer`` returns an ``ovrtx.Renderer``, or something that acts like one."""
+
+    def __init__(self, make_renderer: Callable[[wp.Device], Any] = start_ovrtx) -> None:
+        self._make_renderer = make_renderer
+        self._resources = contextlib.ExitStack()  # closed in reverse order
 
     def create_render_data(self, spec: RenderSpec) -> RenderData:
         super().create_render_data(spec)  # from here on, self.warp_device is the only device there is
         scene, device = spec.scene, self.warp_device
-        self.ovrtx = self._make_renderer(self.active_cuda_gpus)
+        self.ovrtx = self._make_renderer(device)
         self._resources.callback(self.ovrtx.destroy)
-        bind = self._bind_to_stage if self._use_ovstage else self._bind_to_renderer
-        self._bodies, self._cameras, self._points = bind(scene, scene.usda(self.device_ids))
-        self._unit_scales = wp.ones(scene.environments, dtype=float, device=device)
+        self._load(scene)
         images = (scene.environments, scene.height, scene.width)
         return RenderData(wp.zeros((*images, 3), wp.uint8, device), wp.zeros((*images, 1), wp.float32, device))
 
+    @abc.abstractmethod
     def update(self, simulation: Simulation) -> None:
         """Hand the state over. The simulation may take its next step as soon as this returns."""
-        device = self.warp_device
-        write_attribute_from_warp(self._points, simulation.points, device)
-        with map_attribute_for_warp_writes(self._bodies, device, wp.mat44d) as xforms:
-            wp.launch(
-                pose_to_matrix, len(xforms), [simulation.body_poses, simulation.body_sizes, xforms], device=device
-            )
-        with map_attribute_for_warp_writes(self._cameras, device, wp.mat44d) as xforms:
-            wp.launch(pose_to_matrix, len(xforms), [simulation.camera_poses, self._unit_scales, xforms], device=device)
-        if self._writer is not None:
-            self.ordinal = self._writer.commit(wait=False)
 
-    def render(self, data: RenderData) -> None:
-        """Draw the last update into ``data``, which is then ready on the current stream."""
-        if self._writer is not None:
-            self._writer.flush()
-        products = self.ovrtx.step({PRODUCT}, STEP, ordinal=self.ordinal)
+    def render(self, data: RenderData) -> bool:
+        """Draw the last update into ``data``, which is then ready on the current stream.
+
+        A step may give no frame. Then this returns ``False``, and ``data`` keeps the images that it had.
+        """
+        products = self._step()
+        if PRODUCT not in products or not products[PRODUCT].frames:
+            return False
         render_vars = products[PRODUCT].frames[-1].render_vars
         by_name = {key.rpartition("/")[2]: var for key, var in render_vars.items()}  # 0.4 has names, 0.5 has paths
         for name, images in ((COLOR, data.color), (DEPTH, data.depth)):
             with map_render_var_for_warp_reads(by_name[name], self.warp_device) as tiled:
                 split_tiles(tiled, images)
+        return True
 
     def close(self) -> None:
         if self._warp_device is not None:
             wp.synchronize_stream(self._warp_device)  # Warp's frees do not wait for a non-blocking stream
         self._resources.close()
 
-    def _bind_to_renderer(self, scene: Scene, usda: str) -> tuple[Any, Any, Any]:
-        self.ovrtx.open_usd_from_string(usda)
+    @abc.abstractmethod
+    def _load(self, scene: Scene) -> None:
+        """Load the scene, and bind what moves."""
 
-        def buffered(binding: Any, **layout: Any) -> BufferedBinding:
-            self._resources.callback(binding.unbind)
-            return self._resources.enter_context(BufferedBinding(binding, self.warp_device, **layout))
+    @abc.abstractmethod
+    def _step(self) -> Any:
+        """Render the last update, and return ovrtx's products."""
 
-        def xforms(paths: list[str]) -> BufferedBinding:
-            binding = self.ovrtx.bind_attribute(paths, "omni:xform", dtype="float64", shape=(4, 4))
-            return buffered(binding, count=len(paths))
 
-        points = self.ovrtx.bind_array_attribute(scene.fountain_paths, "points", dtype="float32", shape=(3,))
-        return xforms(scene.body_paths), xforms(scene.camera_paths), buffered(points, sizes=scene.fountain_sizes)
+class StageRenderer(DemoRenderer):
+    """Keeps the scene in an ovstage stage that ovrtx is attached to."""
 
-    def _bind_to_stage(self, scene: Scene, usda: str) -> tuple[Any, Any, Any]:
+    def _load(self, scene: Scene) -> None:
         import ovstage
 
         self.stage = self._resources.enter_context(ovstage.Stage("demo", stage_config(self.warp_device)))
         self.ovrtx.attach_ovstage(self.stage)
         self._resources.callback(self.ovrtx.detach_ovstage)
         self._writer = writer = self._resources.enter_context(StageWriter(self.stage, self.warp_device))
-        ovstage.population.open_usd_from_string(self.stage, usda, ordinal=writer.ordinal)
-        writer.commit()
-        return (
-            writer.bind(scene.body_paths, "omni:xform", wp.mat44d),
-            writer.bind(scene.camera_paths, "omni:xform", wp.mat44d),
-            writer.bind(scene.fountain_paths, "points", wp.vec3f, sizes=scene.fountain_sizes),
-        )
+        ovstage.population.open_usd_from_string(self.stage, scene.usda(self.device_ids), ordinal=writer.ordinal)
+        self._ordinal = writer.commit()
+        self._bodies = writer.bind_poses(scene.body_paths, scales=scene.body_sizes)
+        self._cameras = writer.bind_poses(scene.camera_paths)
+        self._points = writer.bind(scene.fountain_paths, "points", wp.vec3f, sizes=scene.fountain_sizes)
+
+    def update(self, simulation: Simulation) -> None:
+        write_attribute_from_warp(self._points, simulation.points, self.warp_device)
+        self._bodies.write(simulation.body_poses)
+        self._cameras.write(simulation.camera_poses)
+        self._ordinal = self._writer.commit(wait=False)  # ovstage works while the simulation steps
+
+    def _step(self) -> Any:
+        self._writer.flush()
+        return self.ovrtx.step({PRODUCT}, STEP, ordinal=self._ordinal)
+
+
+class BindingsRenderer(DemoRenderer):
+    """Keeps the scene in the renderer. Every parent prim is at the origin, so world poses are local ones too."""
+
+    def _load(self, scene: Scene) -> None:
+        self.ovrtx.open_usd_from_string(scene.usda(self.device_ids))
+        self._bodies, self._cameras = self._bind_xforms(scene.body_paths), self._bind_xforms(scene.camera_paths)
+        self._scales = wp.array(scene.body_sizes, dtype=wp.float64, device=self.warp_device)
+        points = self.ovrtx.bind_array_attribute(scene.fountain_paths, "points", dtype="float32", shape=(3,))
+        self._points = self._buffered(points, sizes=scene.fountain_sizes)
+
+    def update(self, simulation: Simulation) -> None:
+        write_attribute_from_warp(self._points, simulation.points, self.warp_device)
+        with map_attribute_for_warp_writes(self._bodies, self.warp_device, wp.mat44d) as xforms:
+            poses_to_matrices(simulation.body_poses, xforms, scales=self._scales)
+        with map_attribute_for_warp_writes(self._cameras, self.warp_device, wp.mat44d) as xforms:
+            poses_to_matrices(simulation.camera_poses, xforms)
+
+    def _step(self) -> Any:
+        return self.ovrtx.step({PRODUCT}, STEP)
+
+    def _bind_xforms(self, paths: list[str]) -> BufferedBinding:
+        binding = self.ovrtx.bind_attribute(paths, "omni:xform", dtype="float64", shape=(4, 4))
+        return self._buffered(binding, count=len(paths))
+
+    def _buffered(self, binding: Any, **layout: Any) -> BufferedBinding:
+        self._resources.callback(binding.unbind)
+        return self._resources.enter_context(BufferedBinding(binding, self.warp_device, **layout))

@@ -11,6 +11,9 @@ COLOR, DEPTH = "LdrColor", "DistanceToImagePlaneSD"
 FOCAL_LENGTH, APERTURE = 24.0, 20.0
 PARTICLE_RADIUS = 0.045
 SPACING = 500.0  # between environments, so that none sees another
+FAR_CLIP = SPACING / 2
+# ovrtx 0.7 mixes up tiled views, and misses moves, when it reads cameras' poses from the GPU. This turns that off.
+_GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
 
 
 class Body(NamedTuple):
@@ -47,6 +50,10 @@ class Scene:
         return self._each(*(f"body_{i}" for i in range(len(BODIES))))
 
     @property
+    def body_sizes(self) -> list[float]:
+        return [body.size for body in BODIES] * self.environments
+
+    @property
     def camera_paths(self) -> list[str]:
         return self._each("camera")
 
@@ -70,6 +77,7 @@ class Scene:
 (
     upAxis = "Z"
     metersPerUnit = 1
+    renderSettingsPrimPath = "/Render/Settings"
 )
 def Xform "World" {{
     def DomeLight "sky" {{
@@ -85,6 +93,9 @@ def Xform "World" {{
     }}{environments}
 }}
 def Scope "Render" {{
+    def RenderSettings "Settings" {{
+        bool {_GPU_CAMERA_READS} = false
+    }}
     def RenderProduct "Tiles" {{
         rel camera = [{cameras}]
         uniform int2 resolution = ({self.columns * self.width}, {rows * self.height})
@@ -111,10 +122,13 @@ def Scope "Render" {{
         }}"""
             for i, body in enumerate(BODIES)
         )
+        # Writing points does not update their extent, and a renderer may cut off what leaves it. So it is generous.
+        x = SPACING * index
         return f"""
     def Xform "env_{index}" {{{bodies}
         def Points "fountain" {{
-            point3f[] points = {[(0, 0, 0)] * particles}
+            point3f[] points = {[(x, 0, 0)] * particles}
+            float3[] extent = {[(x - 3, -3, -1), (x + 3, 3, 5)]}
             float[] widths = {[2 * PARTICLE_RADIUS] * particles}
             color3f[] primvars:displayColor = [{PARTICLE_COLOR}]
         }}
@@ -122,6 +136,6 @@ def Scope "Render" {{
             float focalLength = {FOCAL_LENGTH}
             float horizontalAperture = {APERTURE}
             float verticalAperture = {APERTURE * self.height / self.width}
-            float2 clippingRange = (0.1, {SPACING / 2})
+            float2 clippingRange = (0.1, {FAR_CLIP})
         }}
     }}"""

@@ -62,7 +62,7 @@ class Simulation:
         x, y, zero = 1.75 * np.cos(angle), 1.75 * np.sin(angle), np.zeros(len(angle))
         poses = [x + SPACING * environment, y, rng.uniform(0.8, 1.3, len(angle)), zero, zero, zero, zero + 1]
         self.body_poses = wp.array(np.stack(poses, 1), dtype=wp.transform, device=device)
-        self.body_sizes = wp.array([BODIES[i].size for i in body], dtype=float, device=device)
+        self.body_sizes = wp.array(scene.body_sizes, dtype=float, device=device)
         self._body_velocities = wp.array(np.stack([-y, x, zero], 1) * 0.6**0.5, dtype=wp.vec3, device=device)
 
         points = np.zeros((sum(scene.fountain_sizes), 3))

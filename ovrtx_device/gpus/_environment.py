@@ -5,10 +5,10 @@ from __future__ import annotations
 import importlib.metadata
 import os
 import sys
-import warnings
 
 import warp as wp
 
+from ovrtx_device._core.errors import warn_caller
 from ovrtx_device.gpus import _survey
 from ovrtx_device.gpus._identity import entry_of, locate
 
@@ -28,33 +28,45 @@ def graphics_environment(device: wp.Device) -> dict[str, str]:
     Blocks like ``identify``, and creates no CUDA context.
 
     Warns:
-        RuntimeWarning: One of those libraries has already read other values, so it is too late for this process; or
-            the installed MuJoCo and dm_control need different values of the variable that they share.
+        RuntimeWarning: One of those libraries has already read other values, so it is too late for this process;
+            MuJoCo and dm_control or robosuite need different values of the variable that they share; or robosuite
+            will refuse that variable because of ``CUDA_VISIBLE_DEVICES``.
 
     Raises:
         RuntimeError: EGL does not list the GPU. The message gives the cause.
         ValueError: ``device`` is the CPU.
+
+    Example:
+        >>> import os, subprocess
+        >>> from ovrtx_device import gpus
+        >>> def run_on(device, command):
+        ...     subprocess.run(command, env=os.environ | gpus.graphics_environment(device), check=True)
     """
     gpu = locate(entry_of(device), _survey.survey(("cuda", "nvml", "egl")), known_in="cuda")
     if gpu.egl is None:
         raise RuntimeError(
-            f"Expected EGL to list {device} ({gpu.name}, {gpu.uuid}), found no match. {gpu.missing['egl']} "
-            "`ovrtx-device doctor` says how to mend it."
+            f"EGL does not list {device} ({gpu.name}, {gpu.uuid}). {gpu.missing['egl']} "
+            "`ovrtx-device doctor` says how to fix it."
         )
     variables = {
         "PYGLET_HEADLESS": "1",
         "PYGLET_HEADLESS_DEVICE": str(gpu.egl),
         "MUJOCO_GL": "egl",
-        "MUJOCO_EGL_DEVICE_ID": str(_mujoco_id(device.ordinal, gpu.egl)),
+        "MUJOCO_EGL_DEVICE_ID": str(_mujoco_device_id(device.ordinal, gpu.egl)),
         "PYOPENGL_PLATFORM": "egl",
         "EGL_DEVICE_ID": str(gpu.egl),
     }
-    if late := _already_read(variables):
-        warnings.warn(
+    if late := _other_values_already_read(variables):
+        warn_caller(
             f"It is too late to pin this process to {device} through the environment: {'; '.join(late)}. Set the "
-            f"variables before those imports, or start the program with `ovrtx-device run --device {device} -- ...`.",
-            RuntimeWarning,
-            stacklevel=2,
+            f"variables before those imports, or start the program with `ovrtx-device run --device {device} -- ...`."
+        )
+    mask, index = os.environ.get("CUDA_VISIBLE_DEVICES"), variables["MUJOCO_EGL_DEVICE_ID"]
+    # robosuite's own test is for a substring, and it makes it once.
+    if mask and index not in mask and "robosuite" not in sys.modules and installed_version("robosuite"):
+        warn_caller(
+            f"`import robosuite` will fail: it wants MUJOCO_EGL_DEVICE_ID to appear in CUDA_VISIBLE_DEVICES={mask!r}, "
+            f"but {device} is EGL device {index}. Set that one variable after importing robosuite, or run with no mask."
         )
     return variables
 
@@ -67,8 +79,8 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
-def _mujoco_id(ordinal: int, egl: int) -> int:
-    """MuJoCo 3 and dm_control read MUJOCO_EGL_DEVICE_ID as an EGL index. From 4.0, MuJoCo reads it as a CUDA one."""
+def _mujoco_device_id(ordinal: int, egl: int) -> int:
+    """MuJoCo 3, dm_control and robosuite read MUJOCO_EGL_DEVICE_ID as an EGL index, and MuJoCo 4 as a CUDA one."""
     major = (installed_version("mujoco") or "0").partition(".")[0]
     if not major.isdecimal() or int(major) < 4:
         return egl
@@ -76,18 +88,17 @@ def _mujoco_id(ordinal: int, egl: int) -> int:
     parts = [part.strip() for part in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if part.strip()]
     order = [int(part) if part.isdecimal() else -1 for part in parts]
     value = order.index(ordinal) if ordinal in order and sorted(order) == list(range(len(order))) else ordinal
-    if value == egl or installed_version("dm_control") is None:
+    library = next(filter(installed_version, ("dm_control", "robosuite")), None)
+    if value == egl or library is None:
         return value
-    warnings.warn(
-        f"dm_control needs MUJOCO_EGL_DEVICE_ID={egl} for this GPU, and MuJoCo's own renderer needs {value}. "
-        f"It is given as {egl}: change it to {value} if you render with mujoco.Renderer.",
-        RuntimeWarning,
-        stacklevel=3,
+    warn_caller(
+        f"{library} needs MUJOCO_EGL_DEVICE_ID={egl} for this GPU, and MuJoCo's own renderer needs {value}. "
+        f"It is given as {egl}: change it to {value} if you render with mujoco.Renderer."
     )
     return egl
 
 
-def _already_read(wanted: dict[str, str]) -> list[str]:
+def _other_values_already_read(wanted: dict[str, str]) -> list[str]:
     read = [(library, name) for module, library, name in _READ_AT_IMPORT if module in sys.modules]
     if getattr(sys.modules.get("mujoco.egl"), "EGL_DISPLAY", None) is not None:  # set by the first context
         read.append(("MuJoCo", "MUJOCO_EGL_DEVICE_ID"))

@@ -1,4 +1,4 @@
-"""Which GPU the current OpenGL context is on. The context itself is asked, so EGL, GLX and WGL are all alike."""
+"""Which GPU the current OpenGL context is on. It asks the context, so it works for EGL, GLX and WGL."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._errors import DeviceMismatchError
+from ovrtx_device._core.errors import DeviceMismatchError
 from ovrtx_device.gpus import _survey
-from ovrtx_device.gpus._identity import entry_of, parent_of
+from ovrtx_device.gpus._identity import entry_of, mig_parent_uuid
 
 _VENDOR, _RENDERER, _VERSION, _EXTENSIONS, _NUM_EXTENSIONS = 0x1F00, 0x1F01, 0x1F02, 0x1F03, 0x821D
 _NUM_DEVICE_UUIDS, _DEVICE_UUID = 0x9596, 0x9597
@@ -25,7 +25,7 @@ _LOADERS = (
 
 
 @dataclass(frozen=True)
-class Context:
+class GlContext:
     vendor: str
     renderer: str
     uuids: tuple[str | None, ...]
@@ -39,20 +39,25 @@ def check_gl_context(device: wp.Device) -> None:
     Raises:
         DeviceMismatchError: The context is on another GPU, or in a software renderer.
         RuntimeError: No context is current, or its driver does not say where it is.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import gpus
+        >>> def register(buffer, device):
+        ...     gpus.check_gl_context(device)
+        ...     return wp.RegisteredGLBuffer(buffer, device, fallback_to_copy=False)
     """
     target, context = entry_of(device), current_context()
     if context is None:
-        raise RuntimeError(
-            "Expected a current OpenGL context, found none on this thread. Create one, or make it current, first."
-        )
+        raise RuntimeError("No OpenGL context is current on this thread. Create one, or make it current, first.")
     if target.uuid in context.uuids:
         return
     if not context.uuids and "NVIDIA" in context.vendor:
         raise RuntimeError(
-            f"Expected the OpenGL context on {context.renderer} to name its GPU, found no GL_EXT_memory_object to "
-            "ask with. Update the NVIDIA driver."
+            f"The OpenGL context on {context.renderer} cannot say which GPU it is on, because it lacks "
+            "GL_EXT_memory_object. Update the NVIDIA driver."
         )
-    parent = parent_of(target, _survey.survey(("nvml",))) if " MIG " in target.name else None
+    parent = mig_parent_uuid(target, _survey.survey(("nvml",))) if " MIG " in target.name else None
     if parent is None or parent not in context.uuids:
         found = ", ".join([context.renderer, *filter(None, context.uuids)])
         raise DeviceMismatchError(
@@ -62,7 +67,7 @@ def check_gl_context(device: wp.Device) -> None:
         )
 
 
-def current_context() -> Context | None:
+def current_context() -> GlContext | None:
     for name, lookup in _LOADERS:
         try:
             library = ctypes.CDLL(name)
@@ -86,7 +91,7 @@ def _functions(library: ctypes.CDLL, lookup: str) -> Callable[..., Any]:
     return function
 
 
-def _describe(function: Callable[..., Any]) -> Context | None:
+def _describe(function: Callable[..., Any]) -> GlContext | None:
     """Asks only what this context is known to answer, because a refused query would leave a GL error behind."""
 
     def text(name: int) -> str:
@@ -110,4 +115,4 @@ def _describe(function: Callable[..., Any]) -> Context | None:
         extension = function("glGetStringi", c_char_p, c_uint, c_uint)
         extensions = [extension(_EXTENSIONS, index) for index in up_to(_NUM_EXTENSIONS)]
     answers = b"GL_EXT_memory_object" in extensions or b"GL_EXT_semaphore" in extensions
-    return Context(text(_VENDOR), text(_RENDERER), tuple(map(uuid, up_to(_NUM_DEVICE_UUIDS))) if answers else ())
+    return GlContext(text(_VENDOR), text(_RENDERER), tuple(map(uuid, up_to(_NUM_DEVICE_UUIDS))) if answers else ())

@@ -1,4 +1,4 @@
-"""Join the libraries' lists: which entry in each is the same physical GPU."""
+"""Find the same physical GPU in the lists of CUDA, NVML, EGL and Vulkan."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import warp as wp
 
-from ovrtx_device._device import is_cuda, require_resolved
+from ovrtx_device._core.device import adapt
 from ovrtx_device.gpus import _survey
 from ovrtx_device.gpus._survey import APIS, LABELS, Entry, Listing, Survey
 
@@ -27,6 +27,12 @@ class Gpu:
         egl: The index in ``eglQueryDevicesEXT``.
         vulkan: The index in ``vkEnumeratePhysicalDevices``.
         missing: For each index that is ``None``, its name and the cause.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import gpus
+        >>> found = [gpus.identify(device) for device in wp.get_cuda_devices()]
+        >>> without_vulkan = {gpu.name: gpu.missing["vulkan"] for gpu in found if gpu.vulkan is None}
     """
 
     name: str
@@ -50,15 +56,19 @@ def identify(device: wp.Device) -> Gpu:
     Raises:
         TypeError: ``device`` is not resolved.
         ValueError: ``device`` is the CPU.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import gpus
+        >>> egl_indices = {str(device): gpus.identify(device).egl for device in wp.get_cuda_devices()}
     """
     return locate(entry_of(device), _survey.survey(APIS), known_in="cuda")
 
 
 def entry_of(device: wp.Device) -> Entry:
     """What Warp knows about a device without creating a context on it."""
-    require_resolved(device)
-    if not is_cuda(device):
-        raise ValueError(f"Expected a CUDA device, found {device}, which is no GPU. Pass one such as 'cuda:0'.")
+    if not adapt(device).is_cuda:
+        raise ValueError(f"Expected a CUDA device, found {device}. Pass a GPU, such as resolve_device('cuda:0').")
     return Entry(device.ordinal, device.name, _survey.uuid_text(device.uuid), _survey.pci_text(device.pci_bus_id))
 
 
@@ -72,7 +82,7 @@ def locate(target: Entry, lists: Survey, *, known_in: str) -> Gpu:
         uuid=target.uuid,
         pci_address=next((entry.pci for entry in sources if entry.pci), None),
         total_memory=next((entry.memory for entry in sources if entry.memory), None),
-        mig=parent_of(target, lists) is not None or " MIG " in target.name,
+        mig=mig_parent_uuid(target, lists) is not None or " MIG " in target.name,
         cuda=indices.get("cuda"),
         nvml=indices.get("nvml"),
         egl=indices.get("egl"),
@@ -82,7 +92,7 @@ def locate(target: Entry, lists: Survey, *, known_in: str) -> Gpu:
 
 
 def every_device(lists: Survey) -> list[Gpu]:
-    """Each device that any library lists, once: CUDA's first, then hidden, foreign and software ones."""
+    """Each device that any library lists, once: CUDA's first, then masked, other vendors' and software ones."""
     devices, seen = [], set[tuple[str, Entry]]()
     for api in APIS:
         for entry in lists[api].entries:
@@ -94,7 +104,7 @@ def every_device(lists: Survey) -> list[Gpu]:
 
 
 def matches(target: Entry, api: str, lists: Survey) -> list[Entry]:
-    """The entries in one list that are ``target``, by the best evidence there is. Position is never evidence."""
+    """The entries in one list that are ``target``, matched by UUID, CUDA ordinal or PCI address; never by index."""
     entries = lists[api].entries
     if target.uuid is None:
         return []
@@ -105,14 +115,14 @@ def matches(target: Entry, api: str, lists: Survey) -> list[Entry]:
     anonymous = [entry for entry in entries if entry.uuid is None and entry.nvidia]
     if same := [entry for entry in anonymous if entry.cuda is not None and uuids.get(entry.cuda) == target.uuid]:
         return same
-    parent = parent_of(target, lists)
+    parent = mig_parent_uuid(target, lists)
     if parent and api in ("egl", "vulkan") and (same := [entry for entry in entries if entry.uuid == parent]):
         return same
     same = [entry for entry in anonymous if entry.pci and entry.pci == target.pci and entry.cuda not in uuids]
     return same if len(same) == 1 else []
 
 
-def parent_of(target: Entry, lists: Survey) -> str | None:
+def mig_parent_uuid(target: Entry, lists: Survey) -> str | None:
     """The UUID of the GPU that holds ``target``, if NVML lists it as a MIG instance."""
     return next((entry.parent for entry in lists.get("nvml", Listing()).entries if entry.uuid == target.uuid), None)
 
@@ -120,7 +130,7 @@ def parent_of(target: Entry, lists: Survey) -> str | None:
 def _why_missing(api: str, listing: Listing) -> str:
     label = LABELS[api]
     if listing.status != "ok":
-        return _survey.trouble(api, listing)
+        return _survey.describe_failure(api, listing)
     names = ", ".join(entry.name or "an unnamed device" for entry in listing.entries)
     if api in ("egl", "vulkan") and not any(entry.nvidia for entry in listing.entries):
         kind = "software devices" if all(entry.software for entry in listing.entries) else "other drivers' devices"

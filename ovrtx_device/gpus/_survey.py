@@ -1,6 +1,6 @@
 """Ask each library for its list of GPUs, in a process of its own.
 
-A driver that hangs or crashes then costs one answer, and none is loaded into the caller's process.
+If a driver hangs or crashes, only its own list is lost. No driver is loaded into the caller's process.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from typing import Any, Literal
 LABELS = {"cuda": "CUDA", "nvml": "NVML", "egl": "EGL", "vulkan": "Vulkan", "warp": "Warp"}
 APIS = ("cuda", "nvml", "egl", "vulkan")
 
-_PROBES = Path(__file__).with_name("_probes")
+_DRIVERS = Path(__file__).with_name("_drivers")
 _VERBS = {"unavailable": "could not be loaded", "failed": "failed", "crashed": "crashed", "timeout": "did not answer"}
 
 
@@ -57,12 +57,21 @@ Survey = Mapping[str, Listing]
 def survey(names: Sequence[str], timeout: float = 60.0) -> dict[str, Listing]:
     """Run the named probes side by side, for ``timeout`` seconds at most. A probe's failure is part of the result."""
     deadline = time.monotonic() + timeout
-    with ThreadPoolExecutor(len(names)) as pool:
-        return dict(zip(names, pool.map(lambda name: _ask(name, deadline, timeout), names), strict=True))
+    with ThreadPoolExecutor(len(names)) as pool, contextlib.ExitStack() as at_exit:
+        answers = {}
+        for name in names:
+            try:
+                child = _start_probe(name)
+            except OSError as error:
+                answers[name] = pool.submit(Listing, status="failed", detail=f"its probe could not start ({error})")
+            else:
+                at_exit.callback(child.kill)  # after Ctrl-C, do not wait for a driver that hangs
+                answers[name] = pool.submit(_read_probe, child, deadline, timeout)
+        return {name: answer.result() for name, answer in answers.items()}
 
 
-def trouble(name: str, listing: Listing) -> str:
-    """A sentence on a listing whose status is not "ok"."""
+def describe_failure(name: str, listing: Listing) -> str:
+    """A sentence that says why a library gave no list."""
     return f"{LABELS[name]} {_VERBS[listing.status]}: {listing.detail}."
 
 
@@ -87,15 +96,15 @@ def listing_from(answer: Mapping[str, Any]) -> Listing:
     return Listing(**{**answer, "entries": tuple(entries)})
 
 
-def _ask(name: str, deadline: float, timeout: float) -> Listing:
+def _start_probe(name: str) -> subprocess.Popen[bytes]:
     if not sys.executable or getattr(sys, "frozen", False):
-        return Listing(status="failed", detail="this program has no Python interpreter to ask it with")
+        raise OSError("this program has no Python interpreter")
     # -S skips site's start-up work: the child is given this process's search path instead.
-    command = [sys.executable, "-S", "-P", *map(str, (_PROBES / "_child.py", _PROBES / f"{name}.py", *sys.path))]
-    try:
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
-    except OSError as error:
-        return Listing(status="failed", detail=f"its probe could not be started ({error})")
+    command = [sys.executable, "-S", "-P", *map(str, (_DRIVERS / "_child.py", _DRIVERS / f"{name}.py", *sys.path))]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def _read_probe(child: subprocess.Popen[bytes], deadline: float, timeout: float) -> Listing:
     try:
         output, errors = child.communicate(timeout=max(deadline - time.monotonic(), 0))
     except subprocess.TimeoutExpired as late:
@@ -103,7 +112,7 @@ def _ask(name: str, deadline: float, timeout: float) -> Listing:
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process that is stuck in the kernel outlives a kill
             child.communicate(timeout=0.1)
         return _parse(late.stdout) or Listing(status="timeout", detail=f"stopped after {timeout:g} s")
-    return _parse(output) or Listing(status="crashed", detail=_last_words(child.returncode, errors))
+    return _parse(output) or Listing(status="crashed", detail=_describe_crash(child.returncode, errors))
 
 
 def _parse(output: bytes | None) -> Listing | None:
@@ -113,7 +122,7 @@ def _parse(output: bytes | None) -> Listing | None:
         return None
 
 
-def _last_words(status: int, errors: bytes) -> str:
+def _describe_crash(status: int, errors: bytes) -> str:
     cause = (signal.strsignal(-status) if status < 0 else None) or f"exit status {status}"
     lines = errors.decode(errors="replace").strip().splitlines()
     return f"{cause}, after {lines[-1][:200]!r}" if lines else cause

@@ -7,6 +7,8 @@ from typing import Any
 
 import warp as wp
 
+from ovrtx_device._core.warp_internals import executable_of, forget_executable
+
 
 def is_available() -> bool:
     return all(importlib.util.find_spec(name) is not None for name in ("cuda", "cuda.bindings"))
@@ -46,14 +48,13 @@ class CopyNode:
         driver, graph = self._driver, self.graph
         setattr(self._parameters, f"{self._end}Device", array.ptr)
         change = None
-        if graph.graph_exec is not None:
-            executable = graph.graph_exec.value
+        if (executable := executable_of(graph)) is not None:
             result = driver.cuGraphExecMemcpyNodeSetParams(executable, self._node, self._parameters, self._context)
             if result[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
                 _check(result)
                 return "retargets"
             # The driver refuses some changes of memory class, and its executable would still use the old buffer.
-            graph.graph_exec = None  # Warp instantiates a new one at the next launch
+            forget_executable(graph)
             _check(driver.cuGraphExecDestroy(executable))
             change = "rebuilds"
         with wp.ScopedDevice(graph.device):

@@ -25,15 +25,21 @@ def report_first_oom(
     Raises:
         TypeError: ``directory`` is not a path.
         ValueError: ``directory`` is empty.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device.oom import report_first_oom
+        >>> with report_first_oom("oom-reports", label="frame 120"):
+        ...     images = wp.zeros((4, 240, 320, 4), wp.uint8, "cpu")
     """
     if not isinstance(directory, str | _os.PathLike):
         raise TypeError(f'Expected a folder for the report, found {directory!r}. Pass a path, such as "oom-reports".')
     if directory == "":
         raise ValueError('Expected a folder for the report, found an empty string. Pass "." for the current folder.')
-    return _Watch(_pathlib.Path(_os.path.expanduser(directory)).absolute(), label)
+    return _ReportingBlock(_pathlib.Path(_os.path.expanduser(directory)).absolute(), label)
 
 
-class _Watch:
+class _ReportingBlock:
     # Not a generator: contextlib.contextmanager would assign to the exception's __traceback__.
     def __init__(self, directory: _pathlib.Path, label: str | None) -> None:
         self._directory, self._label = directory, label
@@ -43,4 +49,4 @@ class _Watch:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and not isinstance(error, KeyboardInterrupt):
-            _recorder.PROCESS.see(error, self._directory, self._label)
+            _recorder.PROCESS.record(error, self._directory, self._label)

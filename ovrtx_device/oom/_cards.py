@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import subprocess
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+
+from ovrtx_device.gpus._drivers.nvml import Nvml
 
 _COMPUTE_MODES = {0: "Default", 1: "Exclusive_Thread", 2: "Prohibited", 3: "Exclusive_Process"}
 _DRIVER_MODELS = {0: "WDDM", 1: "TCC", 2: "MCDM"}  # Windows only
@@ -34,34 +33,22 @@ class Card:
 
 
 def ask_nvml(cards: list[Card]) -> None:
-    nvml: Any = importlib.import_module("pynvml")
-
-    def ask(function: Callable[..., Any], *arguments: object) -> Any:
-        try:
-            answer = function(*arguments)
-        except (nvml.NVMLError, nvml.NVMLLibraryMismatchError):  # not for this GPU, driver, system or user
-            return None
-        return answer.decode(errors="replace") if isinstance(answer, bytes) else answer
-
-    nvml.nvmlInit()
-    try:
-        for index in range(nvml.nvmlDeviceGetCount()):
-            handle = ask(nvml.nvmlDeviceGetHandleByIndex, index)
-            if handle is None or (uuid := ask(nvml.nvmlDeviceGetUUID, handle)) is None:
+    with Nvml() as nvml:
+        ask = nvml.ask
+        for handle in nvml.handles():
+            if handle is None or (uuid := ask("nvmlDeviceGetUUID", handle)) is None:
                 continue
-            card = Card("nvml", uuid, ask(nvml.nvmlDeviceGetName, handle), ask(nvml.nvmlSystemGetDriverVersion))
+            card = Card("nvml", uuid, ask("nvmlDeviceGetName", handle), ask("nvmlSystemGetDriverVersion"))
             cards.append(card)
-            card.driver_model = _DRIVER_MODELS.get(ask(nvml.nvmlDeviceGetCurrentDriverModel, handle))
-            card.compute_mode = _COMPUTE_MODES.get(ask(nvml.nvmlDeviceGetComputeMode, handle))
-            if (memory := ask(nvml.nvmlDeviceGetMemoryInfo, handle)) is not None:
+            card.driver_model = _DRIVER_MODELS.get(ask("nvmlDeviceGetCurrentDriverModel", handle))
+            card.compute_mode = _COMPUTE_MODES.get(ask("nvmlDeviceGetComputeMode", handle))
+            if (memory := ask("nvmlDeviceGetMemoryInfo", handle)) is not None:
                 card.free_bytes, card.total_bytes = memory.free, memory.total
-            lists = (nvml.nvmlDeviceGetComputeRunningProcesses, nvml.nvmlDeviceGetGraphicsRunningProcesses)
+            lists = ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetGraphicsRunningProcesses")
             # A renderer is in both lists, each time with its whole amount.
             held = {(entry.pid, entry.usedGpuMemory) for query in lists for entry in ask(query, handle) or ()}
             largest = dict(sorted(held, key=lambda entry: entry[1] or 0))
-            card.processes = [Process(pid, largest[pid], ask(nvml.nvmlSystemGetProcessName, pid)) for pid in largest]
-    finally:
-        nvml.nvmlShutdown()
+            card.processes = [Process(pid, largest[pid], ask("nvmlSystemGetProcessName", pid)) for pid in largest]
 
 
 def ask_nvidia_smi(cards: list[Card], deadline: float) -> None:

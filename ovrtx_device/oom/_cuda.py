@@ -1,7 +1,7 @@
 """The failing GPU as this process sees it, from the CUDA driver or else from Warp.
 
-Nothing here starts CUDA or creates a context, since a context takes GPU memory. Answers go into the ``Gpu`` one by
-one, so that those given before a call hangs are kept.
+Nothing here starts CUDA or creates a context, since a context takes GPU memory. Answers go into the ``GpuEvidence``
+one by one, so that those given before a call hangs are kept.
 """
 
 from __future__ import annotations
@@ -31,9 +31,10 @@ class Pool:
 
 
 @dataclass
-class Gpu:
+class GpuEvidence:
     source: str | None = None
     current_context: int | None = None  # of the failing thread; 0 if it has none
+    in_use: bool | None = None  # whether this process has a context on any GPU
     ordinal: int | None = None
     name: str | None = None
     uuid: str | None = None
@@ -46,10 +47,10 @@ class Gpu:
     errors: dict[str, str] = field(default_factory=dict)  # by driver function
 
 
-class Driver:
+class DriverQueries:
     """cuda-bindings, with each refusal kept as evidence instead of raised."""
 
-    def __init__(self, gpu: Gpu) -> None:
+    def __init__(self, gpu: GpuEvidence) -> None:
         self.api: Any = importlib.import_module("cuda.bindings.driver")
         self.api.cuDriverGetVersion()  # the first call loads the library, which is slow and may raise
         self.gpu = gpu
@@ -62,13 +63,13 @@ class Driver:
         return values[0] if len(values) == 1 else values
 
     def read_current_context(self) -> None:
-        """The one question for the failing thread itself. It reads a thread-local variable."""
+        """Call this on the thread that failed, since each thread has its own current context."""
         context = self.ask("cuCtxGetCurrent")
         self.gpu.source = "cuda-bindings"
         self.gpu.current_context = None if context is None else int(context)
 
     def read_gpu(self) -> None:
-        """Fill in the rest. For a thread of its own: it changes the current context."""
+        """Fill in the rest. Call this on a thread of its own, since it changes the current context."""
         gpu = self.gpu
         current = None
         if gpu.current_context and self.ask("cuCtxSetCurrent", self.api.CUcontext(gpu.current_context)) is not None:
@@ -76,6 +77,7 @@ class Driver:
             current = None if found is None else int(found)
         states = [self.ask("cuDevicePrimaryCtxGetState", index) for index in range(self.ask("cuDeviceGetCount") or 0)]
         active = [bool(state and state[1]) for state in states]
+        gpu.in_use = bool(gpu.current_context) or any(active)
         if gpu.ordinal is None:
             gpu.ordinal = _only_candidate(active) if current is None else current
         if gpu.ordinal is None or (device := self.ask("cuDeviceGet", gpu.ordinal)) is None:
@@ -133,9 +135,11 @@ class Driver:
         return hits * step
 
 
-def ask_warp(gpu: Gpu) -> None:
+def ask_warp(gpu: GpuEvidence) -> None:
     """The part of the evidence that Warp can give where cuda-bindings cannot."""
     devices = [device for device in wp.get_cuda_devices() if device.is_primary] if warp_runtime() else []
+    if warp_runtime() and not devices:  # where there are GPUs, Warp does not know of other libraries' contexts
+        gpu.in_use = False
     if gpu.ordinal is None:
         gpu.ordinal = _only_candidate([device.has_context for device in devices])
     for device in devices:

@@ -1,4 +1,4 @@
-"""One round of probes under a deadline. A probe that fails or hangs costs only its own answers."""
+"""Query the host, the driver and NVML under one deadline. If one fails or hangs, the others still answer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _PROBE_SECONDS = 3.0
 class Evidence:
     failure: Failure
     pid: int = field(default_factory=os.getpid)
-    gpu: _cuda.Gpu = field(default_factory=_cuda.Gpu)
+    gpu: _cuda.GpuEvidence = field(default_factory=_cuda.GpuEvidence)
     cards: list[_cards.Card] = field(default_factory=list)
     host: _host.Host = field(default_factory=_host.Host)
     unanswered: dict[str, str] = field(default_factory=dict)  # why, by probe
@@ -32,8 +32,8 @@ class Evidence:
 
 def gather(failure: Failure) -> Evidence:
     deadline = time.monotonic() + _PROBE_SECONDS
-    evidence = Evidence(failure, gpu=_cuda.Gpu(ordinal=failure.ordinal))
-    drivers: list[_cuda.Driver] = []
+    evidence = Evidence(failure, gpu=_cuda.GpuEvidence(ordinal=failure.ordinal))
+    drivers: list[_cuda.DriverQueries] = []
 
     def attempt(name: str, probe: Callable[[], object]) -> bool:
         evidence.unanswered[name] = f"no answer in {_PROBE_SECONDS:g} s"
@@ -56,7 +56,7 @@ def gather(failure: Failure) -> Evidence:
             attempt("nvidia-smi", lambda: _cards.ask_nvidia_smi(evidence.cards, deadline))
 
     def load_driver() -> None:
-        if not attempt("cuda-bindings", lambda: drivers.append(_cuda.Driver(evidence.gpu))):
+        if not attempt("cuda-bindings", lambda: drivers.append(_cuda.DriverQueries(evidence.gpu))):
             attempt("warp", lambda: _cuda.ask_warp(evidence.gpu))
 
     def ask_driver() -> None:
@@ -71,10 +71,10 @@ def gather(failure: Failure) -> Evidence:
         attempt("current context", drivers[0].read_current_context)
         start("driver", ask_driver)()
     wait_for_cards()
-    return _frozen(evidence)
+    return _snapshot(evidence)
 
 
-def _frozen(evidence: Evidence) -> Evidence:
+def _snapshot(evidence: Evidence) -> Evidence:
     """A copy that a late probe can no longer change."""
     while True:
         try:

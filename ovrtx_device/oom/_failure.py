@@ -17,10 +17,14 @@ _CUDA = re.compile(
 )
 _TORCH_HOST = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory")
 # A queued operation that runs out of memory has the code OP_FAILED, and only its words tell.
-_OVSTAGE = re.compile(r"^OUT_OF_MEMORY\b|[Oo]ut of memory|failed to allocate|allocation failed during|bad_alloc")
+_OVSTAGE = re.compile(
+    r"^OUT_OF_MEMORY\b|out of memory|failed to allocate|(?<!staging )allocation failed|bad_alloc", re.IGNORECASE
+)
+_OVSTAGE_GPU = re.compile(r"allocate (?:CUDA|device) memory")
+_OVSTAGE_HOST = re.compile(r"allocate (?:CPU|system) memory|bad_alloc")
 _OTHER_CAUSE = re.compile(r"illegal memory access|Failed to allocate memory during graph capture")
 _SIZE = re.compile(r"(?:allocate|allocating|Requested\s*:) (\d[\d,]*(?:\.\d*)?) (bytes|[KMGTPE]iB)|\(bytes=(\d+)")
-_ORDINAL = re.compile(r"(?:\bGPU |on device |device=)(\d+)\b")
+_ORDINAL = re.compile(r"(?:\bGPU |on device |device(?:_id)?=)(\d+)\b")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _LIBRARIES = {"cuda", "cupy", "cupy_backends", "ovstage", "torch"}
 
@@ -41,7 +45,7 @@ class Failure:
     native_error: str | None = None
 
 
-def chain(error: BaseException) -> Iterator[BaseException]:
+def linked_exceptions(error: BaseException) -> Iterator[BaseException]:
     """``error`` and every exception behind it: causes, contexts (suppressed ones too) and members of groups."""
     seen: set[int] = set()
     waiting: list[BaseException | None] = [error]
@@ -68,11 +72,11 @@ def warp_runtime() -> Any:
 
 def find_failure(error: BaseException) -> Failure | None:
     """The allocation failure in ``error`` or behind it; of several, the first that gives a size."""
-    failures = filter(None, map(recognise, chain(error)))
+    failures = filter(None, map(as_allocation_failure, linked_exceptions(error)))
     return min(failures, key=lambda failure: failure.requested_bytes is None, default=None)
 
 
-def recognise(error: BaseException) -> Failure | None:
+def as_allocation_failure(error: BaseException) -> Failure | None:
     """The allocation failure that ``error`` itself is, whatever lies behind it."""
     kind, message = type(error), message_of(error)
     name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
@@ -95,12 +99,14 @@ def recognise(error: BaseException) -> Failure | None:
         return Failure(name, message, "gpu", native_error=native) if code == _OUT_OF_MEMORY else None
 
     size = _size_in(message)
-    if _CUDA.search(message) or classes & {("torch", "OutOfMemoryError"), ("cupy", "OutOfMemoryError")}:
+    from_stage = "ovstage" in libraries
+    out_of_gpu_memory = classes & {("torch", "OutOfMemoryError"), ("cupy", "OutOfMemoryError")}
+    if out_of_gpu_memory or _CUDA.search(message) or (from_stage and _OVSTAGE_GPU.search(message)):
         ordinal = _ORDINAL.search(message)
         return Failure(name, message, "gpu", size, int(ordinal[1]) if ordinal else None)
-    if isinstance(error, MemoryError) or _TORCH_HOST.search(message):
+    if isinstance(error, MemoryError) or _TORCH_HOST.search(message) or (from_stage and _OVSTAGE_HOST.search(message)):
         return Failure(name, message, "host", size)
-    if "ovstage" in libraries and _OVSTAGE.search(message):
+    if from_stage and _OVSTAGE.search(message):
         return Failure(name, message, None, size)
     return None
 
@@ -135,7 +141,7 @@ def _size_in(message: str) -> int | None:
     return int(whole) * unit + round(float(f"0.{fraction}") * unit)
 
 
-def in_units(size: int | None) -> str:
+def format_bytes(size: int | None) -> str:
     if size is None:
         return "unknown"
     power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)

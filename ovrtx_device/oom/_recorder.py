@@ -17,9 +17,9 @@ from typing import Any
 import warp as wp
 
 from ovrtx_device.oom._evidence import gather
-from ovrtx_device.oom._failure import Failure, chain, find_failure, message_of
+from ovrtx_device.oom._failure import Failure, find_failure, linked_exceptions, message_of
 from ovrtx_device.oom._text import as_text, printable
-from ovrtx_device.oom._verdict import judge
+from ovrtx_device.oom._verdict import verdict_for
 
 _VERSION = 1
 _WRITE_SECONDS = 1.0
@@ -41,19 +41,19 @@ _VARIABLES = (
 class Report:
     summary: str
     text: str
-    whereabouts: str  # the text file's path, or why there is none
+    location: str  # the text file's path, or why there is none
     written: bool
 
     @property
     def note(self) -> str:
-        return f"{self.summary}\nOut-of-memory report: {self.whereabouts}" + ("" if self.written else f"\n{self.text}")
+        return f"{self.summary}\nOut-of-memory report: {self.location}" + ("" if self.written else f"\n{self.text}")
 
     def is_about(self, error: BaseException) -> bool:
-        return any(self.note in getattr(link, "__notes__", ()) for link in chain(error))
+        return any(self.note in getattr(link, "__notes__", ()) for link in linked_exceptions(error))
 
 
 class Recorder:
-    """Probes once in its life. The process has one, and so has each pytest run."""
+    """Makes at most one report. The process has one recorder, and so has each pytest run."""
 
     def __init__(self) -> None:
         self.reset()
@@ -69,7 +69,7 @@ class Recorder:
             if not self._tried:
                 self._tried, self.report = True, report
 
-    def see(self, error: BaseException, directory: Path, label: object) -> None:
+    def record(self, error: BaseException, directory: Path, label: object) -> None:
         """If ``error`` is an allocation failure, report it or point it to the earlier report. Never raises."""
         with contextlib.suppress(Exception):
             failure = find_failure(error)
@@ -89,13 +89,13 @@ class Recorder:
             return self.report.note
         if self.report is None or self.report.is_about(error):
             return None
-        return f"Report on this process's first out-of-memory error, an earlier one: {self.report.whereabouts}"
+        return f"Report on this process's first out-of-memory error, an earlier one: {self.report.location}"
 
 
 def _make_report(error: BaseException, failure: Failure, directory: Path, label: object) -> Report:
     now = datetime.now(UTC)
     evidence = gather(failure)
-    verdict = judge(evidence)
+    verdict = verdict_for(evidence)
     found = asdict(evidence)
     data: dict[str, Any] = {
         "version": _VERSION,
@@ -116,9 +116,9 @@ def _make_report(error: BaseException, failure: Failure, directory: Path, label:
     text = as_text(data)
     # Ranks in containers share folders and process ids, and may share a seed.
     path = directory / f"oom-{now:%Y%m%dT%H%M%SZ}-{evidence.pid}-{os.urandom(4).hex()}.txt"
-    trouble = _write({path: text, path.with_suffix(".json"): json.dumps(data, indent=2) + "\n"})
-    whereabouts = str(path) if trouble is None else f"not written to {directory} ({trouble})"
-    return Report(verdict.summary, text, printable(whereabouts), written=trouble is None)
+    problem = _write({path: text, path.with_suffix(".json"): json.dumps(data, indent=2) + "\n"})
+    location = str(path) if problem is None else f"not written to {directory} ({problem})"
+    return Report(verdict.summary, text, printable(location), written=problem is None)
 
 
 def _write(files: dict[Path, str]) -> str | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from ovrtx_device.oom._failure import in_units
+from ovrtx_device.oom._failure import format_bytes
 
 _NO_PROCESSES = "none listed, which proves nothing: a container may hide them"
 _TITLES = {
@@ -39,7 +39,8 @@ def _rows(section: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in section.items():
         if name == "processes":
             for process in sorted(value, key=lambda process: -(process["used_bytes"] or 0)):
-                yield f"pid {process['pid']}", f"{in_units(process['used_bytes'])}  {process['name'] or ''}".rstrip()
+                size = format_bytes(process["used_bytes"])
+                yield f"pid {process['pid']}", f"{size}  {process['name'] or ''}".rstrip()
             if not value:
                 yield name, _NO_PROCESSES
         elif name == "pools":
@@ -55,7 +56,7 @@ def _rows(section: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _cell(name: str, value: Any) -> str:
     if name.endswith("_bytes"):
-        return in_units(value)
+        return format_bytes(value)
     if name in ("handle", "current_context"):
         return hex(value) if value else "none"
     return ("yes" if value else "no") if isinstance(value, bool) else str(value)

@@ -1,11 +1,11 @@
-"""From the evidence to a verdict, claiming no more than was measured."""
+"""Name the cause of an allocation failure, or say that the measurements do not show it."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from ovrtx_device.oom._evidence import Evidence
-from ovrtx_device.oom._failure import in_units
+from ovrtx_device.oom._failure import format_bytes
 
 _ROUNDING = 64 * 1024**2  # allocators round a request up, and the driver keeps the last few pages
 _NEARLY_NONE = 256 * 1024**2  # where the size asked for is not known
@@ -18,10 +18,10 @@ class Verdict:
     summary: str
 
 
-def judge(evidence: Evidence) -> Verdict:
+def verdict_for(evidence: Evidence) -> Verdict:
     failure, gpu, card = evidence.failure, evidence.gpu, evidence.card
     asked = failure.requested_bytes
-    if failure.memory == "host":
+    if failure.memory == "host" or (failure.memory is None and gpu.in_use is False):
         return _host_memory(evidence)
 
     free, total = gpu.free_bytes, gpu.total_bytes
@@ -30,40 +30,41 @@ def judge(evidence: Evidence) -> Verdict:
     if asked is not None and total is not None and asked > total:
         return Verdict(
             "request_too_large",
-            f"The request exceeds the card: {in_units(asked)} asked of a GPU that has {in_units(total)} in all. "
-            "Check the shape and dtype of the array.",
+            f"The request exceeds the card: {format_bytes(asked)} asked of a GPU that has {format_bytes(total)} "
+            "in all. Check the shape and dtype of the array.",
         )
     faults = [error for error in gpu.errors.values() if "ILLEGAL" in error or "LAUNCH_FAILED" in error]
     if faults:
         return Verdict("unknown", f"The CUDA context is broken ({faults[0]}). Look for a kernel that failed earlier.")
     if free is None or total is None:
-        return _with_room(evidence, None)
+        return _card_not_full(evidence, None)
     if free >= (_NEARLY_NONE if asked is None else asked + _ROUNDING):
-        return _with_room(evidence, free)
+        return _card_not_full(evidence, free)
     if asked is not None and total - free <= min(_CONTEXT, total // 4):
         return Verdict(
             "request_too_large",
-            f"The request exceeds the card: {in_units(asked)} asked of a nearly empty GPU that can give "
-            f"{in_units(free)}. Check the shape and dtype of the array.",
+            f"The request exceeds the card: {format_bytes(asked)} asked of a nearly empty GPU that can give "
+            f"{format_bytes(free)}. Check the shape and dtype of the array.",
         )
-    return _who_filled(evidence, free, total - free)
+    return _card_full(evidence, free, total - free)
 
 
 def _host_memory(evidence: Evidence) -> Verdict:
     host, asked = evidence.host, evidence.failure.requested_bytes
-    request = "" if asked is None else f"{in_units(asked)} asked, "
+    request = "" if asked is None else f"{format_bytes(asked)} asked, "
     limit = host.address_space_limit_bytes
     limited = "" if limit is None else f" {_address_space(evidence)}"
-    return Verdict("host_memory", f"Host memory ran out: {request}{in_units(host.available_bytes)} available.{limited}")
+    available = format_bytes(host.available_bytes)
+    return Verdict("host_memory", f"Host memory ran out: {request}{available} available.{limited}")
 
 
 def _address_space(evidence: Evidence) -> str:
     used, limit = evidence.host.address_space_bytes, evidence.host.address_space_limit_bytes
-    return f"This process uses {in_units(used)} of an address space limited to {in_units(limit)}."
+    return f"This process uses {format_bytes(used)} of an address space limited to {format_bytes(limit)}."
 
 
-def _with_room(evidence: Evidence, free: int | None) -> Verdict:
-    """The card is not known to be full."""
+def _card_not_full(evidence: Evidence, free: int | None) -> Verdict:
+    """The verdict where the card has room, or where its free memory could not be read."""
     failure, host = evidence.failure, evidence.host
     if host.available_bytes is not None and host.available_bytes < _NEARLY_NONE:
         return _host_memory(evidence)
@@ -82,59 +83,60 @@ def _with_room(evidence: Evidence, free: int | None) -> Verdict:
         signs.append(f"This process has {host.mappings} memory mappings of {host.mappings_limit} allowed.")
 
     if free is None:
-        return Verdict("unknown", " ".join(["The cause is unknown: the GPU's free memory could not be read.", *signs]))
+        gap = "the GPU's free memory could not be read" if failure.memory else "host or GPU memory may have run out"
+        return Verdict("unknown", " ".join([f"The cause is unknown: {gap}.", *signs]))
     # An array that only an unfinished expression held, such as a list comprehension, is freed as the error unwinds.
     pools = evidence.gpu.pools.values()
     released = max(((pool.reserved_peak_bytes or 0) - (pool.reserved_bytes or 0) for pool in pools), default=0)
     if not signs and failure.requested_bytes is not None and free - released < failure.requested_bytes:
         return Verdict(
             "unknown",
-            f"The cause is unknown: {in_units(free)} is free now, but this process's pool has held "
-            f"{in_units(released)} more, so it may have filled the card and let go as the error was raised.",
+            f"The cause is unknown: {format_bytes(free)} is free now, but this process's pool has held "
+            f"{format_bytes(released)} more, so it may have filled the card and freed it as the error was raised.",
         )
     if signs or (failure.requested_bytes is not None and failure.memory == "gpu"):
-        request = "" if failure.requested_bytes is None else f" and {in_units(failure.requested_bytes)} was asked"
+        request = "" if failure.requested_bytes is None else f" and {format_bytes(failure.requested_bytes)} was asked"
         hint = "Check for a limit on the pool or the allocator, or for memory that was freed just after the failure."
-        opening = f"Memory is free, so the pool or the address space failed: {in_units(free)} is free{request}."
+        opening = f"Memory is free, so the pool or the address space failed: {format_bytes(free)} is free{request}."
         return Verdict("pool_or_address_space", " ".join([opening, *(signs or [hint])]))
     return Verdict(
         "unknown",
-        f"The cause is unknown: the GPU has {in_units(free)} free, and the error does not say how much of which "
+        f"The cause is unknown: the GPU has {format_bytes(free)} free, and the error does not say how much of which "
         "memory was asked for.",
     )
 
 
-def _who_filled(evidence: Evidence, free: int, used: int) -> Verdict:
+def _card_full(evidence: Evidence, free: int, used: int) -> Verdict:
     gpu = evidence.gpu
     processes = evidence.card.processes if evidence.card else []
-    state = f"of the {in_units(used)} in use, and {in_units(free)} is free"
+    state = f"of the {format_bytes(used)} in use, and {format_bytes(free)} is free"
 
     # In a container the list may be empty or show the host's process ids, so it counts only if it has ours.
     listed = next((process.used_bytes for process in processes if process.pid == evidence.pid), None)
     pools = {pool.handle: pool.reserved_bytes or pool.used_bytes or 0 for pool in gpu.pools.values()}
     own = max(listed or 0, sum(pools.values()) + (gpu.torch_bytes or 0), gpu.mapped_bytes or 0)
     if 2 * own >= used:
-        summary = f"This process filled the card: it holds {in_units(min(own, used))} {state}."
+        summary = f"This process filled the card: it holds {format_bytes(min(own, used))} {state}."
         idle = max(((pool.reserved_bytes or 0) - (pool.used_bytes or 0) for pool in gpu.pools.values()), default=0)
         if 2 * idle > own:  # a pool grows before it gives up, and its release threshold may let it keep all of that
-            summary += f" {in_units(idle)} of it lies unused in its pool, as it does after a request that is too large."
+            summary += f" {format_bytes(idle)} of it lies unused in its pool, as after a request that is too large."
         return Verdict("this_process", summary)
 
     if listed:
         others = [process for process in processes if process.pid != evidence.pid and process.used_bytes]
-        largest = max(others, key=lambda process: process.used_bytes or 0, default=None)
-        culprit = f" The largest other is pid {largest.pid}, with {in_units(largest.used_bytes)}." if largest else ""
+        top = max(others, key=lambda process: process.used_bytes or 0, default=None)
+        culprit = f" The largest other is pid {top.pid}, with {format_bytes(top.used_bytes)}." if top else ""
         return Verdict(
-            "other_process", f"Another process filled the card: this one holds {in_units(own)} {state}.{culprit}"
+            "other_process", f"Another process filled the card: this one holds {format_bytes(own)} {state}.{culprit}"
         )
     measured = gpu.mapped_bytes is not None or gpu.has_context is False
     if measured and not evidence.host.graphics_loaded and 2 * own + _CONTEXT < used:
         return Verdict(
             "other_process",
-            f"Another process filled the card: this one's CUDA allocations come to about {in_units(own)} {state}.",
+            f"Another process filled the card: this one's CUDA allocations come to about {format_bytes(own)} {state}.",
         )
     return Verdict(
         "unknown",
-        f"The card is full, but who filled it is unknown: this process is known to hold {in_units(own)} {state}. "
+        f"The card is full, but who filled it is unknown: this process is known to hold {format_bytes(own)} {state}. "
         "The rest may be another process's, or this one's through Vulkan, OpenGL or another allocator.",
     )

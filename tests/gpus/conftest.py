@@ -5,6 +5,7 @@ import warp as wp
 
 from ovrtx_device.gpus import _survey
 from tests.gpus import hosts
+from tests.processes import LAUNCHER_PREFIXES
 
 
 @pytest.fixture
@@ -12,7 +13,7 @@ def bare_environment(monkeypatch):
     """No launcher and no mask, whatever the tests themselves run under."""
     wp.init()  # first, so that real CUDA never starts under a test's mask
     for name in list(os.environ):
-        if name.startswith((*hosts.LAUNCHER_PREFIXES, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_")):
+        if name.startswith((*LAUNCHER_PREFIXES, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_")):
             monkeypatch.delenv(name)
 
 

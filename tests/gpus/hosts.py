@@ -1,18 +1,12 @@
 """A made-up host: physical GPUs, and what each library would say about them, in that library's own spelling."""
 
-import os
-import subprocess
-import sys
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 from types import SimpleNamespace
 
 from ovrtx_device.gpus._survey import listing_from
 
-ROOT = Path(__file__).parents[2]
 SOFTWARE = "software"
-LAUNCHER_PREFIXES = ("SLURM_", "OMPI_", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "RANK")
 
 
 @dataclass(frozen=True)
@@ -80,17 +74,3 @@ def with_mig(found, parent, instance):
     part = {"uuid": f"MIG-{Card(instance).id}", "parent": holder["uuid"], "memory": 5 * 2**30}
     found["nvml"]["entries"].append(holder | part)
     return found
-
-
-def child_environment(**variables):
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(LAUNCHER_PREFIXES)}
-    return kept | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))} | variables
-
-
-def python(*arguments, **variables):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=child_environment(**variables), capture_output=True, text=True, timeout=240)
-
-
-def story(result):
-    return f"exit status {result.returncode}\n--- stdout\n{result.stdout}\n--- stderr\n{result.stderr}"

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import sys
 from types import SimpleNamespace
@@ -39,7 +40,7 @@ def test_the_variables_carry_the_egl_index_and_nothing_is_set(host):
 
 def test_no_match_is_an_error_and_never_device_0(host):
     host(answers(cuda=[0], egl=[SOFTWARE]))
-    with pytest.raises(RuntimeError, match=r"found no match\. NVIDIA's graphics driver did not load"):
+    with pytest.raises(RuntimeError, match=r"EGL does not list .*\. NVIDIA's graphics driver did not load"):
         gpus.graphics_environment(device(0, ordinal=0))
 
 
@@ -54,10 +55,11 @@ def test_mujoco_4_is_given_a_cuda_index(host, monkeypatch, mask, expected):
     assert (variables["MUJOCO_EGL_DEVICE_ID"], variables["EGL_DEVICE_ID"]) == (expected, "3")
 
 
-def test_mujoco_4_and_dm_control_are_told_apart_only_when_they_disagree(host):
-    host(CROSSED, mujoco="4.2.0", dm_control="1.0.54")
+@pytest.mark.parametrize("library", ["dm_control", "robosuite"])
+def test_mujoco_4_and_its_users_are_told_apart_only_when_they_disagree(host, library):
+    host(CROSSED, mujoco="4.2.0", **{library: "1.0.54"})
     assert gpus.graphics_environment(device(1, ordinal=1))["MUJOCO_EGL_DEVICE_ID"] == "1"
-    with pytest.warns(RuntimeWarning, match=r"dm_control needs MUJOCO_EGL_DEVICE_ID=2 .* renderer needs 0"):
+    with pytest.warns(RuntimeWarning, match=rf"{library} needs MUJOCO_EGL_DEVICE_ID=2 .* renderer needs 0"):
         assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
 
 
@@ -82,6 +84,20 @@ def test_it_is_too_late_only_if_a_library_read_other_values(host, monkeypatch, m
     assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
 
 
+@pytest.mark.parametrize(
+    ("mask", "refused"), [("3", True), ("GPU-ab", True), ("3,2", False), ("12", False), ("", False)]
+)
+def test_a_mask_that_robosuite_would_refuse_is_named(host, monkeypatch, mask, refused):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    host(CROSSED, mujoco="3.3.0")
+    assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+    host(CROSSED, mujoco="3.3.0", robosuite="1.4.1")
+    with pytest.warns(RuntimeWarning, match="import robosuite.*EGL device 2") if refused else contextlib.nullcontext():
+        assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+    monkeypatch.setitem(sys.modules, "robosuite", SimpleNamespace())  # its import has passed
+    assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
+
+
 def test_the_real_pyglet_is_too_late_until_its_options_agree(host, monkeypatch):
     host(CROSSED)
     import pyglet
@@ -96,7 +112,7 @@ def test_the_real_pyglet_is_too_late_until_its_options_agree(host, monkeypatch):
 
 
 def on_context(monkeypatch, *numbers):
-    context = _gl_context.Context("NVIDIA Corporation", "Model X/PCIe", tuple(Card(n).uuid for n in numbers))
+    context = _gl_context.GlContext("NVIDIA Corporation", "Model X/PCIe", tuple(Card(n).uuid for n in numbers))
     monkeypatch.setattr(_gl_context, "current_context", lambda: context)
 
 

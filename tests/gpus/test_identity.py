@@ -139,3 +139,13 @@ def test_every_index_leads_back_to_the_same_card(orders, names_by):
         assert [index for index, _ in rows] == list(range(len(order)))
         assert all(uuid == Card(order[index]).uuid for index, uuid in rows if uuid)
     assert sorted(row.uuid for row in table if row.uuid) == sorted(Card(number).uuid for number in orders["nvml"])
+
+
+def test_identifying_a_gpu_does_not_touch_its_context(host):
+    """Warp creates a device's context when its stream or its context is first read."""
+    host(answers(cuda=[0]))
+    untouched = mock.PropertyMock(side_effect=AssertionError("this would create a context"))
+    with simulated_gpus(1) as simulation:
+        gpu = simulation.devices[0]
+        with mock.patch.multiple(type(gpu), stream=untouched, context=untouched):
+            assert gpus.identify(gpu).cuda == 0

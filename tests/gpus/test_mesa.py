@@ -7,7 +7,8 @@ import pytest
 
 from ovrtx_device import gpus
 from ovrtx_device.gpus._survey import survey
-from tests.gpus.hosts import device, python, story
+from tests.gpus.hosts import device
+from tests.processes import python, story
 
 MESA_EGL = glob.glob("/usr/share/glvnd/egl_vendor.d/*mesa*.json")
 MESA_VULKAN = glob.glob("/usr/share/vulkan/icd.d/lvp_icd*.json")
@@ -88,7 +89,7 @@ def test_a_software_context_is_refused_and_left_without_a_gl_error():
     result = python("-c", PYGLET, index)
     assert result.returncode == 0, story(result)
     before, after, error = result.stdout.splitlines()[-3:]
-    assert before.startswith("RuntimeError Expected a current OpenGL context")
+    assert before.startswith("RuntimeError No OpenGL context is current")
     assert after.startswith("DeviceMismatchError")
     assert "found it on llvmpipe" in after
     assert error == "GL error 0"

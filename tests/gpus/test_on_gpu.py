@@ -9,7 +9,7 @@ import pytest
 
 from ovrtx_device import gpus, resolve_device
 from ovrtx_device.gpus._survey import APIS, survey
-from tests.gpus.hosts import python, story
+from tests.processes import python, story
 
 pytestmark = pytest.mark.gpu
 needs_nvml = pytest.mark.skipif(importlib.util.find_spec("pynvml") is None, reason="nvidia-ml-py is not installed")
@@ -43,7 +43,7 @@ def test_all_four_libraries_name_the_same_gpu(lists):
 @pytest.mark.egl
 def test_egls_cuda_attribute_agrees_with_its_uuid():
     index = gpus.identify(resolve_device("cuda:0")).egl
-    code = f"from ovrtx_device.gpus._probes.egl import Egl; e = Egl(); print(e.cuda_ordinal(e.devices()[{index}]))"
+    code = f"from ovrtx_device.gpus._drivers.egl import Egl; e = Egl(); print(e.cuda_ordinal(e.devices()[{index}]))"
     result = python("-c", code)
     assert result.stdout.split()[-1:] == ["0"], story(result)
 
@@ -138,8 +138,8 @@ def test_doctor_fails_when_the_mask_hides_every_gpu():
 
 
 def test_a_second_worker_is_not_put_on_the_first_ones_gpu():
-    code = "from ovrtx_device._rank import device_for_rank as f; print('shared', f(share=True), flush=True); f()"
+    code = "from ovrtx_device.gpus._rank import device_for_rank as f; print('shared', f(share=True), flush=True); f()"
     mask = resolve_device("cuda:0").uuid
     result = python("-c", code, CUDA_VISIBLE_DEVICES=mask, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2")
     assert "shared cuda:0" in result.stdout, story(result)
-    assert "Expected a GPU for each worker" in result.stderr, story(result)
+    assert "There is no GPU for local rank" in result.stderr, story(result)

@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 import socket
@@ -11,11 +10,12 @@ import warp as wp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ovrtx_device._rank import current_worker, device_for_rank, ordinal_for
+from ovrtx_device.gpus._rank import current_worker, device_for_rank, ordinal_for
 from ovrtx_device.testing import simulated_gpus
-from tests.gpus.hosts import python, story
+from tests.processes import python, story
 
 pytestmark = pytest.mark.usefixtures("bare_environment")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /proc")
 
 
 def torchrun(rank, size):  # on the second node
@@ -100,7 +100,7 @@ def test_gpus_per_task_without_binding_goes_by_rank():
     ],
 )
 def test_sharing_has_to_be_asked_for(variables, count, mask, shared):
-    with pytest.raises(ValueError, match=rf"Expected a GPU for each worker .* found {count}.*share=True"):
+    with pytest.raises(ValueError, match=rf"There is no GPU for local rank .* it sees {count}.*share=True"):
         chosen(variables, count, mask)
     assert chosen(variables, count, mask, share=True) == shared
 
@@ -118,7 +118,7 @@ def test_an_unreadable_rank_is_named(text):
 
 
 def test_with_no_gpu_there_is_no_fall_to_the_cpu():
-    code = "from ovrtx_device._rank import device_for_rank; device_for_rank(share=True)"
+    code = "from ovrtx_device.gpus._rank import device_for_rank; device_for_rank(share=True)"
     result = python("-c", code, CUDA_VISIBLE_DEVICES="-1", LOCAL_RANK="1")
     assert "ValueError: There is no device 'cuda'" in result.stderr, story(result)
 
@@ -178,7 +178,7 @@ def test_rays_driver_is_no_worker(monkeypatch):
 
 WORKER = """
 import json, os, pathlib
-from ovrtx_device._rank import device_for_rank
+from ovrtx_device.gpus._rank import device_for_rank
 from ovrtx_device.testing import simulated_gpus
 
 def outcome(count, **options):
@@ -193,15 +193,22 @@ pathlib.Path(__file__).with_name(os.environ["RANK"]).write_text(json.dumps(outco
 """
 
 
-@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed")
-def test_two_workers_under_real_torchrun(tmp_path):
+@pytest.mark.slow
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    ("flags", "mask", "expected"),
+    [
+        ([], "5,6", [["cuda:0", "cuda:0", "cuda:0"], ["cuda:1", "refused", "cuda:0"]]),
+        # The first worker has the same variables in these two launches, and shares its GPU only in the first.
+        ([], "1", [["cuda:0", "refused", "cuda:0"], ["cuda:1", "cuda:0", "cuda:0"]]),
+        pytest.param(["--virtual-local-rank"], "1,2", [["cuda:0"] * 3] * 2, marks=linux),
+    ],
+)
+def test_two_workers_under_real_torchrun(tmp_path, flags, mask, expected):
     (tmp_path / "worker.py").write_text(WORKER)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    result = python("-m", "torch.distributed.run", *options, tmp_path / "worker.py")
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *flags]
+    result = python("-m", "torch.distributed.run", *options, tmp_path / "worker.py", CUDA_VISIBLE_DEVICES=mask)
     assert result.returncode == 0, story(result)
-    assert [json.loads((tmp_path / rank).read_text()) for rank in "01"] == [
-        ["cuda:0", "cuda:0", "cuda:0"],
-        ["cuda:1", "refused", "cuda:0"],
-    ]
+    assert [json.loads((tmp_path / rank).read_text()) for rank in "01"] == expected

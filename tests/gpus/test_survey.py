@@ -17,6 +17,7 @@ from types import SimpleNamespace
 class NVMLError(Exception): pass
 class NVMLError_LibraryNotFound(NVMLError): pass
 class NVMLError_DriverNotLoaded(NVMLError): pass
+class NVMLLibraryMismatchError(Exception): pass
 
 def known(table):
     def look_up(*key):
@@ -26,6 +27,7 @@ def known(table):
     return look_up
 
 def nvmlInit(): os.write(1, b"chatter from the driver")
+def nvmlShutdown(): pass
 def nvmlDeviceGetCount(): return 3
 def nvmlSystemGetDriverVersion(): return b"580.95.05"
 nvmlDeviceGetHandleByIndex = known({{(1,): "whole", (2,): "split"}})

@@ -2,15 +2,8 @@ import json
 
 import pytest
 
-from ovrtx_device.oom import _recorder, report_first_oom
+from ovrtx_device.oom import report_first_oom
 from tests.oom.machine import Machine
-
-
-@pytest.fixture(autouse=True)
-def no_failure_yet():
-    _recorder.PROCESS.reset()
-    yield
-    _recorder.PROCESS.reset()
 
 
 @pytest.fixture

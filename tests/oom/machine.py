@@ -1,17 +1,13 @@
 """A made-up machine behind stand-ins for cuda-bindings and NVML. NVML lists its GPUs in the opposite order."""
 
 import enum
-import os
-import subprocess
 import sys
 import threading
 import uuid
 from collections import Counter
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 
-import ovrtx_device
 from ovrtx_device.oom import _cuda, _host
 
 MIB, GIB = 1024**2, 1024**3
@@ -25,18 +21,6 @@ Status = enum.IntEnum(
 
 def warp_error(size, device="cuda:0"):
     return RuntimeError(f"Failed to allocate {size} bytes on device '{device}'")
-
-
-def python_environment():
-    """For a child process that must import this checkout, installed or not."""
-    root = str(Path(ovrtx_device.__file__).parents[1])
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return kept | {"PYTHONPATH": os.pathsep.join(filter(None, [root, os.environ.get("PYTHONPATH")]))}
-
-
-def run_python(*arguments, cwd):
-    command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, cwd=cwd, env=python_environment(), capture_output=True, text=True, timeout=300)
 
 
 @dataclass
@@ -172,5 +156,7 @@ class Machine:
                 "nvmlDeviceGetGraphicsRunningProcesses": lambda gpu: entries(gpu.graphics),
             },
             NVMLError=NVMLError,
+            NVMLError_LibraryNotFound=type("LibraryNotFound", (NVMLError,), {}),
+            NVMLError_DriverNotLoaded=type("DriverNotLoaded", (NVMLError,), {}),
             NVMLLibraryMismatchError=type("NVMLLibraryMismatchError", (Exception,), {}),
         )

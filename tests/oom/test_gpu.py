@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 import warp as wp
 
-from tests.oom.machine import GIB, python_environment, run_python
+from tests.oom.machine import GIB
+from tests.processes import child_environment, python
 
 pytestmark = pytest.mark.gpu
 
@@ -33,7 +34,7 @@ needs_a_memory_map = pytest.mark.skipif(sys.platform != "linux", reason="this sy
 
 def report_of(scenario, folder):
     """Everything is printed, so that pytest shows it if an assertion fails."""
-    done = run_python(SCENARIOS, scenario, cwd=folder)
+    done = python(SCENARIOS, scenario, cwd=folder)
     print(done.stdout, done.stderr, *(path.read_text(encoding="utf-8") for path in folder.glob("*.txt")), sep="\n")
     if keep := os.environ.get("OVRTX_DEVICE_KEEP_REPORTS"):
         os.makedirs(keep, exist_ok=True)
@@ -89,7 +90,7 @@ def test_a_card_filled_by_another_process(tmp_path, tmp_path_factory):
     with subprocess.Popen(
         [sys.executable, SCENARIOS, "hold"],
         cwd=tmp_path_factory.mktemp("holder"),
-        env=python_environment(),
+        env=child_environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -120,7 +121,7 @@ def test_a_pool_that_fails_on_a_card_with_room(tmp_path):
 
 
 def test_a_refusal_during_capture_is_not_reported(tmp_path):
-    done = run_python(SCENARIOS, "during_capture", cwd=tmp_path)
+    done = python(SCENARIOS, "during_capture", cwd=tmp_path)
     print(done.stdout, done.stderr)
     assert "Failed to allocate" in done.stderr
     assert list(tmp_path.glob("oom-*")) == []

@@ -11,7 +11,8 @@ import warp as wp
 
 from ovrtx_device import oom
 from ovrtx_device.oom import _recorder, report_first_oom
-from tests.oom.machine import GIB, run_python, warp_error
+from tests.oom.machine import GIB, warp_error
+from tests.processes import python
 
 
 def through(directory, error):
@@ -60,7 +61,7 @@ if child := os.fork():
 else:
     fail()
 """
-    done = run_python("-c", script, cwd=tmp_path)
+    done = python("-c", script, cwd=tmp_path)
     assert done.stdout == "Warp started: False\n", done.stderr
     reports = [json.loads(path.read_text()) for path in tmp_path.glob("*.json")]
     assert len({report["process"]["pid"] for report in reports}) == 2
@@ -131,7 +132,7 @@ def test_a_folder_that_hangs_is_given_up(machine, tmp_path, monkeypatch):
 
 
 def test_a_fault_in_the_reporter_becomes_a_note(machine, tmp_path, mocker):
-    mocker.patch.object(_recorder, "judge", side_effect=MemoryError("again"))
+    mocker.patch.object(_recorder, "verdict_for", side_effect=MemoryError("again"))
     assert through(tmp_path, warp_error(4096)) == "No out-of-memory report could be made: MemoryError: again"
 
 

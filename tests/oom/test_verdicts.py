@@ -94,6 +94,25 @@ def test_a_host_failure_is_not_blamed_on_a_full_card(machine, report_on):
     assert report_on(warp_error(100 * GIB, "cpu"))["verdict"]["code"] == "host_memory"
 
 
+def stage_error():
+    return type("OvstageError", (RuntimeError,), {"__module__": "ovstage"})("OP_FAILED: out of memory")
+
+
+@pytest.mark.parametrize(("active", "code"), [(False, "host_memory"), (True, "other_process")])
+def test_a_stage_is_blamed_on_a_full_card_only_if_the_process_uses_a_gpu(machine, report_on, active, code):
+    vars(machine.gpus[0]).update(free=0, active=active)
+    assert report_on(stage_error())["verdict"]["code"] == code
+
+
+@pytest.mark.parametrize(("runtime", "words"), [(object(), "Host memory ran out"), (None, "host or GPU memory")])
+def test_a_stage_on_a_machine_with_no_driver(machine, report_on, monkeypatch, runtime, words):
+    machine.gpus.clear()
+    machine.trouble["cuDriverGetVersion"] = OSError("no driver")
+    monkeypatch.setattr(_cuda, "warp_runtime", lambda: runtime)
+    monkeypatch.setattr(_cuda.wp, "get_cuda_devices", list)
+    assert words in report_on(stage_error())["verdict"]["summary"]
+
+
 def test_a_gpu_failure_on_an_exhausted_host(machine, report_on):
     machine.host["available_bytes"] = MIB
     assert report_on(warp_error(4096))["verdict"]["code"] == "host_memory"

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -14,14 +14,20 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from ovrtx_device.testing._memory import Advice
-from ovrtx_device.testing._reports import SimulationError, Site, user_site
-from ovrtx_device.testing._simulation import running_driver
+from ovrtx_device.testing._doubles.ovstage.history import Stages
+from ovrtx_device.testing._ordering.accesses import Advice
+from ovrtx_device.testing._ordering.reports import NotModelledError, user_site
+from ovrtx_device.testing._simulation.api import has_ended, running_driver
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 CALL_NAMES: set[str] = set()
+_NOT_RECORDED = ("self", "data", "tensors", "tensor", "dest", "mapping", "writes", "state")
+_ALSO_RECORDED_AS = {"root_layer_content": "usda", "usd_file_path": "path"}  # names that tests of 0.1 look up
+
+# Given a reader of (paths, attribute) and the images by source name, a painter queues the work that fills them.
+Painter = Callable[[Callable[[list[str], str], wp.array], dict[str, wp.array]], None]
 
 
 @dataclass(frozen=True)
@@ -42,10 +48,15 @@ class Record:
     calls: list[Call] = field(default_factory=list)
     failures: dict[str, list[tuple[BaseException, bool]]] = field(default_factory=dict)
     committed: dict[tuple[str, str], Callable[[], NDArray[Any]]] = field(default_factory=dict)
-    owners: list[Any] = field(default_factory=list)
-    """Renderers and stages, to be drained on exit."""
+    on_exit: list[Callable[[], None]] = field(default_factory=list)
+    """Run when the block ends, last first."""
+    stages: Stages = field(default_factory=Stages)
     pixels: Callable[[str, tuple[int, ...]], Any] | None = None
     real_ovstage: bool = False
+    painter: Painter | None = None
+    """Draws the images, in place of ``pixels``."""
+    for_tests: bool = True
+    """False for the demo's back end, which runs outside any block, and does not report what its caller leaves open."""
 
 
 class _Running(threading.local):
@@ -57,6 +68,16 @@ class _Running(threading.local):
 
 records: list[Record] = []
 _running = _Running()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """A block whose calls are not the test's own."""
+    outer, _running.active = _running.active, True
+    try:
+        yield
+    finally:
+        _running.active = outer
 
 
 def will_fail() -> bool:
@@ -85,42 +106,60 @@ def recorded(method: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(method)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not records or _running.active:
+        if not is_recording():
             return method(*args, **kwargs)
-        record, bound = records[-1], signature.bind(*args, **kwargs)
+        bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        kept = {
-            key: value for key, value in bound.arguments.items() if key not in ("self", "data", "tensors", "writes")
-        }
-        record.calls.append(Call(name, kept))
-        if record.failures.get(name):
-            error, late = record.failures[name].pop(0)
-            if not late and "unmap" not in name:  # a mapping ends even if ending it fails
-                raise error
-            _running.late_failure = error
-        _running.active = True
-        try:
-            result = method(*args, **kwargs)
-        finally:
-            _running.active = False
-            unclaimed = take_late_failure()
-        if unclaimed is not None:
-            raise unclaimed
-        return result
+        return run_recorded(name, bound.arguments, functools.partial(method, *args, **kwargs))
 
     return call
+
+
+def is_recording() -> bool:
+    """Whether a call made now is the test's own, and not one that a double makes."""
+    return bool(records) and not _running.active
+
+
+def run_recorded(name: str, arguments: dict[str, Any], run: Callable[[], _R]) -> _R:
+    record = records[-1]
+    kept = {key: value for key, value in arguments.items() if key not in _NOT_RECORDED}
+    kept |= {other: kept[key] for key, other in _ALSO_RECORDED_AS.items() if key in kept}
+    record.calls.append(Call(name, kept))
+    if record.failures.get(name):
+        error, late = record.failures[name].pop(0)
+        if not late and "unmap" not in name:  # a mapping ends even if ending it fails
+            raise error
+        _running.late_failure = error
+    _running.active = True
+    try:
+        result = run()
+    finally:
+        _running.active = False
+        unclaimed = take_late_failure()
+    if unclaimed is not None:
+        raise unclaimed
+    return result
 
 
 def not_modelled(what: str) -> NoReturn:
     if driver := running_driver():
         driver.tracker.findings.not_modelled(what)
-    raise SimulationError(f"The doubles do not model {what}. Leave that part out of this test.")
+    raise NotModelledError(f"The doubles do not model {what}. Leave that part out of this test.")
 
 
-def advised(call: str, if_early: str | None = None, if_overtaken: str | None = None, site: Site | None = None) -> Any:
-    """A block whose memory accesses are reported as those of ``call``, with these fixes."""
+def unmodelled_call(what: str) -> Any:
+    """A function or a method that a double has by name, and that raises ``NotModelledError`` when it is called."""
+
+    def call(*args: Any, **options: Any) -> NoReturn:
+        not_modelled(what)
+
+    return call
+
+
+def advised(advice: Advice) -> Any:
+    """A block whose memory accesses are reported as those of ``advice.call``, with its fixes."""
     driver = running_driver()
-    return driver.tracker.advised(Advice(call, if_early, if_overtaken, site)) if driver else contextlib.nullcontext()
+    return driver.tracker.advised(advice) if driver else contextlib.nullcontext()
 
 
 def opened(token: object, what: str, fix: str) -> None:
@@ -146,7 +185,7 @@ def revoke(array: wp.array, how: str, fix: str) -> None:
 def peek(array: wp.array, start: int, end: int) -> NDArray[Any]:
     """A host copy of part of a flat array. On a simulated GPU it orders nothing, so looking cannot hide a race."""
     device = array.device
-    if hasattr(device, "simulation"):
+    if has_ended(device) or (device.is_cuda and running_driver()):
         device = "cpu"
     else:
         wp.synchronize_device(device)

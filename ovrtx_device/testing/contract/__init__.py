@@ -9,17 +9,49 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device.testing.contract import _ovrtx, _ovstage
+from ovrtx_device.testing.contract import _attached, _ovrtx, _ovstage
 from ovrtx_device.testing.contract._checks import Outcome
 
 __all__ = ["Outcome", "check_ovrtx", "check_ovstage"]
 
 
 def check_ovrtx(ovrtx: Any, device: wp.Device) -> list[Outcome]:
-    """Run the checks on the module ``ovrtx``, real or double, with one renderer on the resolved ``device``. Blocks."""
-    return _ovrtx.checks.run(ovrtx, device)
+    """Run the checks on the module ``ovrtx``, real or double, on the resolved ``device``. Blocks.
+
+    One renderer works on its own scene. Then another draws tiled cameras from an attached stage, if there is ovstage.
+
+    Raises:
+        TypeError: ``device`` is not resolved. A check that fails raises nothing: its outcome has the error.
+
+    Example:
+        >>> from ovrtx_device import resolve_device
+        >>> from ovrtx_device.testing import ovrtx_doubles
+        >>> from ovrtx_device.testing.contract import check_ovrtx
+        >>> with ovrtx_doubles() as doubles:
+        ...     outcomes = check_ovrtx(doubles.ovrtx, resolve_device("cpu"))
+        >>> [outcome.claim for outcome in outcomes if outcome.error]
+        []
+    """
+    outcomes = _ovrtx.checks.run(ovrtx, device)
+    try:
+        return outcomes + _attached.checks.run(ovrtx, device, _attached.reason_to_skip(ovrtx))
+    except Exception as error:  # what the first renderer showed still stands
+        return [*outcomes, Outcome("a renderer on a stage starts and ends cleanly", error)]
 
 
 def check_ovstage(ovstage: Any, device: wp.Device) -> list[Outcome]:
-    """Run the checks on the module ``ovstage``, real or double, with data on the resolved ``device``. Blocks."""
+    """Run the checks on the module ``ovstage``, real or double, with data on the resolved ``device``. Blocks.
+
+    Raises:
+        TypeError: ``device`` is not resolved. A check that fails raises nothing: its outcome has the error.
+
+    Example:
+        >>> from ovrtx_device import resolve_device
+        >>> from ovrtx_device.testing import ovrtx_doubles
+        >>> from ovrtx_device.testing.contract import check_ovstage
+        >>> with ovrtx_doubles() as doubles:
+        ...     outcomes = check_ovstage(doubles.ovstage, resolve_device("cpu"))
+        >>> {outcome.skipped for outcome in outcomes if outcome.skipped}
+        {'it needs a GPU'}
+    """
     return _ovstage.checks.run(ovstage, device)

@@ -29,7 +29,7 @@ def _on_double(name: str, version: str, device: wp.Device | None) -> list[Outcom
 def _subjects(device: wp.Device) -> Iterator[tuple[str, Callable[[], list[Outcome]] | str]]:
     """Each subject's title, and how to check it or why it cannot be. Each is to be used before the next is taken."""
     for where in (None, device):
-        for name, version in (("ovrtx", "0.4"), ("ovrtx", "0.5"), ("ovstage", "0.5")):
+        for name, version in (*(("ovrtx", f"0.{minor}") for minor in range(4, 8)), ("ovstage", "0.6")):
             title = f"the ovrtx {version} double" if name == "ovrtx" else "the ovstage double"
             yield f"{title} on {where or 'a simulated GPU'}", lambda: _on_double(name, version, where)  # noqa: B023
     for name, check in _CHECKS.items():
@@ -51,6 +51,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         device = resolve_device(options.device or wp.get_preferred_device())
     except ValueError as error:
         parser.error(str(error))
+    try:
+        return _report(device, options.verbose)
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+
+
+def _report(device: wp.Device, verbose: bool) -> int:
     failures = 0
     for title, check in _subjects(device):
         if isinstance(check, str):
@@ -66,9 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for outcome in outcomes:
             if outcome.error is not None:
                 print(f"  FAILED {outcome.claim}: {type(outcome.error).__name__}: {outcome.error}")
-                if options.verbose:
+                if verbose:
                     traceback.print_exception(outcome.error, file=sys.stdout)
-            elif options.verbose:
+            elif verbose:
                 print(f"  skipped {outcome.claim}: {outcome.skipped}" if outcome.skipped else f"  ok {outcome.claim}")
         failures += failed
     return 1 if failures else 0

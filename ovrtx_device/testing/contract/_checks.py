@@ -10,9 +10,9 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import warp as wp
 
-from ovrtx_device._device import require_resolved
-from ovrtx_device.demo.builtin._streams import non_blocking_stream
-from ovrtx_device.testing._simulation import running_driver
+from ovrtx_device._core.device import adapt
+from ovrtx_device.testing._doubles.streams import non_blocking_stream
+from ovrtx_device.testing._simulation.api import running_driver
 
 _Scene = TypeVar("_Scene")
 _LATE = 1_000_000  # dependent sines: long enough that a consumer which does not wait gets there first
@@ -41,12 +41,14 @@ class Checks(Generic[_Scene]):
     def on_a_gpu(self, check: Callable[[_Scene], None]) -> None:
         self._checks.append((check, True))
 
-    def run(self, module: Any, device: wp.Device) -> list[Outcome]:
-        require_resolved(device)
+    def run(self, module: Any, device: wp.Device, skip: str | None = None) -> list[Outcome]:
+        adapt(device)
+        if skip:
+            return [Outcome(_claim_of(check), skipped=skip) for check, _ in self._checks]
         outcomes = []
         with wp.ScopedDevice(device), self._scene(module, device) as scene:
             for check, needs_gpu in self._checks:
-                claim = check.__name__.replace("_", " ")
+                claim = _claim_of(check)
                 if needs_gpu and not device.is_cuda:
                     outcomes.append(Outcome(claim, skipped="it needs a GPU"))
                     continue
@@ -57,6 +59,10 @@ class Checks(Generic[_Scene]):
                 else:
                     outcomes.append(Outcome(claim))
         return outcomes
+
+
+def _claim_of(check: Callable[..., None]) -> str:
+    return check.__name__.replace("_", " ")
 
 
 def expect(found: Any, expected: Any) -> None:
@@ -84,7 +90,7 @@ def transforms(x: float) -> Any:
 
 
 @wp.kernel(enable_backward=False)  # type: ignore[untyped-decorator]
-def _dawdle(state: wp.array[float], steps: int):  # type: ignore[no-untyped-def]
+def _busy_wait(state: wp.array[float], steps: int):  # type: ignore[no-untyped-def]
     value = state[0]
     for _ in range(steps):
         value = wp.sin(value) + 1.0
@@ -95,12 +101,12 @@ def _dawdle(state: wp.array[float], steps: int):  # type: ignore[no-untyped-def]
 def late_stream(device: wp.Device, *, default: bool = False) -> Iterator[Callable[[], wp.Stream]]:
     """Make a non-blocking stream (or the default one) current. Calling what is yielded holds it up and returns it."""
     state = wp.zeros(1, dtype=float, device=device)
-    wp.launch(_dawdle, 1, [state, 1], device=device)
+    wp.launch(_busy_wait, 1, [state, 1], device=device)
     wp.synchronize_device(device)
     stream = device.null_stream if default else non_blocking_stream(device)
 
     def hold_up() -> wp.Stream:
-        wp.launch(_dawdle, 1, [state, 1 if running_driver() else _LATE], stream=stream)
+        wp.launch(_busy_wait, 1, [state, 1 if running_driver() else _LATE], stream=stream)
         return stream
 
     try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -39,7 +40,7 @@ def Scope "Render" {
 """.replace("{ ", "{\n").replace(" }", "\n}")
 
 
-class Scene:
+class BindingScene:
     def __init__(self, ovrtx: Any, device: wp.Device, renderer: Any) -> None:
         self.ovrtx, self.device, self.renderer = ovrtx, device, renderer
         self.is_old = tuple(renderer.version) < (0, 5)
@@ -73,10 +74,11 @@ class Scene:
     def close(self) -> None:
         self._products = None
         self.binding.unbind()
+        gc.collect()  # the errors that checks expect refer to mappings, which have to go before the renderer does
 
 
 @contextlib.contextmanager
-def _scene(ovrtx: Any, device: wp.Device) -> Iterator[Scene]:
+def _scene(ovrtx: Any, device: wp.Device) -> Iterator[BindingScene]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # bindings are deprecated, and still in wide use
         renderer = ovrtx.Renderer(
@@ -85,7 +87,7 @@ def _scene(ovrtx: Any, device: wp.Device) -> Iterator[Scene]:
         try:
             pin = f"uint[] deviceIds = [{device.ordinal}]" if device.is_cuda else ""
             renderer.open_usd_from_string(_USDA.replace("DEVICES", pin).replace("RESOLUTION", str((_WIDTH, _HEIGHT))))
-            with contextlib.closing(Scene(ovrtx, device, renderer)) as scene:
+            with contextlib.closing(BindingScene(ovrtx, device, renderer)) as scene:
                 yield scene
         finally:
             renderer.destroy()
@@ -95,20 +97,20 @@ checks = Checks(_scene)
 
 
 @checks.anywhere
-def the_enums_have_the_values_that_this_library_sends(scene: Scene) -> None:
+def the_enums_have_the_values_that_this_library_sends(scene: BindingScene) -> None:
     device, access = scene.ovrtx.Device, scene.ovrtx.DataAccess
     expect((device.CPU, device.CUDA, access.ASYNC, access.SYNC), (1, 2, 0, 1))
 
 
 @checks.anywhere
-def a_binding_states_its_type(scene: Scene) -> None:
+def a_binding_states_its_type(scene: BindingScene) -> None:
     binding, code = scene.binding, scene.binding.dtype.code
     expect((getattr(code, "value", code), binding.dtype.bits, binding.dtype.lanes), (2, 64, 16))
     expect((tuple(binding.shape), binding.is_array), ((4, 4), False))
 
 
 @checks.anywhere
-def a_sync_write_copies_during_the_call(scene: Scene) -> None:
+def a_sync_write_copies_during_the_call(scene: BindingScene) -> None:
     matrices = transforms(1)
     operation = scene.binding.write_async(matrices)
     matrices[:] = 0
@@ -117,7 +119,7 @@ def a_sync_write_copies_during_the_call(scene: Scene) -> None:
 
 
 @checks.anywhere
-def an_operation_can_be_waited_for_again(scene: Scene) -> None:
+def an_operation_can_be_waited_for_again(scene: BindingScene) -> None:
     array = scene.array(2)
     operation = scene.binding.write_async(
         array, data_access=scene.asynchronous, cuda_stream=stream_handle(scene.device)
@@ -127,13 +129,13 @@ def an_operation_can_be_waited_for_again(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_write_of_another_scalar_type_is_refused(scene: Scene) -> None:
+def a_write_of_another_scalar_type_is_refused(scene: BindingScene) -> None:
     with raises(ValueError):
         scene.binding.write(transforms(3).astype(np.float32))
 
 
 @checks.anywhere
-def an_array_attribute_takes_a_list_and_cannot_be_mapped(scene: Scene) -> None:
+def an_array_attribute_takes_a_list_and_cannot_be_mapped(scene: BindingScene) -> None:
     binding = scene.renderer.bind_array_attribute(_CLOUDS, "points", dtype="float32", shape=(3,))
     try:
         rows = [wp.full(n, wp.vec3f(float(n)), dtype=wp.vec3f, device=scene.device) for n in (1, 2)]
@@ -150,7 +152,7 @@ def an_array_attribute_takes_a_list_and_cannot_be_mapped(scene: Scene) -> None:
 
 
 @checks.anywhere
-def leaving_a_mapping_commits_even_after_an_error(scene: Scene) -> None:
+def leaving_a_mapping_commits_even_after_an_error(scene: BindingScene) -> None:
     with raises(KeyError), scene.binding.map(device=scene.ovrtx.Device.CPU) as mapping:
         wp.from_dlpack(mapping.tensor, dtype=wp.mat44d).assign(transforms(4))
         raise KeyError
@@ -158,7 +160,7 @@ def leaving_a_mapping_commits_even_after_an_error(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_mapping_ends_once(scene: Scene) -> None:
+def a_mapping_ends_once(scene: BindingScene) -> None:
     mapping = scene.binding.map(device=scene.ovrtx.Device.CPU)
     wp.from_dlpack(mapping.tensor, dtype=wp.mat44d).assign(transforms(5))
     with raises(ValueError):
@@ -173,14 +175,14 @@ def a_mapping_ends_once(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_mapping_is_its_own_tensor_from_release_0_5(scene: Scene) -> None:
+def a_mapping_is_its_own_tensor_from_release_0_5(scene: BindingScene) -> None:
     with scene.binding.map(device=scene.ovrtx.Device.CPU) as mapping:
         wp.from_dlpack(mapping.tensor, dtype=wp.mat44d).assign(transforms(6))
         expect((mapping.tensor is mapping, hasattr(mapping, "__dlpack__")), (not scene.is_old,) * 2)
 
 
 @checks.anywhere
-def an_unbound_binding_takes_no_writes(scene: Scene) -> None:
+def an_unbound_binding_takes_no_writes(scene: BindingScene) -> None:
     binding = scene.bind()
     binding.unbind()
     binding.unbind()
@@ -189,18 +191,40 @@ def an_unbound_binding_takes_no_writes(scene: Scene) -> None:
 
 
 @checks.anywhere
-def outputs_are_keyed_by_source_name_before_0_5_and_by_path_after(scene: Scene) -> None:
+def a_matrix_semantic_refuses_flat_rows(scene: BindingScene) -> None:
+    with raises(ValueError):
+        matrix = scene.ovrtx.Semantic.XFORM_MAT4x4
+        scene.renderer.write_attribute(_BALLS, "omni:xform", transforms(1).reshape(2, 16), semantic=matrix)
+
+
+@checks.anywhere
+def a_missing_attribute_is_skipped_unless_it_must_exist(scene: BindingScene) -> None:
+    scene.renderer.write_attribute(_BALLS, "omni:xfrom", transforms(1))
+    with raises(RuntimeError):
+        scene.renderer.read_attribute("omni:xfrom", _BALLS)
+    with raises(RuntimeError):
+        scene.renderer.write_attribute(_BALLS, "omni:xfrom", transforms(1), prim_mode=scene.ovrtx.PrimMode.MUST_EXIST)
+
+
+@checks.anywhere
+def outputs_are_keyed_by_source_name_before_0_5_and_by_path_after(scene: BindingScene) -> None:
     expect(list(scene.render_vars().keys()), ["LdrColor" if scene.is_old else f"{_PRODUCT}/Color"])
 
 
 @checks.anywhere
-def color_is_rows_of_four_bytes(scene: Scene) -> None:
+def color_is_rows_of_four_bytes(scene: BindingScene) -> None:
     pixels = scene.pixels(scene.color())
     expect((pixels.shape, pixels.dtype), ((_HEIGHT, _WIDTH, 4), np.uint8))
 
 
 @checks.anywhere
-def an_output_has_one_mapping_at_a_time_and_views_outlive_it(scene: Scene) -> None:
+def an_image_is_one_tensor_named_after_its_source(scene: BindingScene) -> None:
+    with scene.color().map(device=scene.ovrtx.Device.CPU) as mapped:
+        expect({name: tuple(tensor.shape) for name, tensor in mapped.items()}, {"LdrColor": (_HEIGHT, _WIDTH, 4)})
+
+
+@checks.anywhere
+def an_output_has_one_mapping_at_a_time_and_views_outlive_it(scene: BindingScene) -> None:
     color = scene.color()
     mapped = color.map(device=scene.ovrtx.Device.CPU)
     view = np.from_dlpack(mapped)
@@ -213,7 +237,7 @@ def an_output_has_one_mapping_at_a_time_and_views_outlive_it(scene: Scene) -> No
 
 
 @checks.on_a_gpu
-def a_mapping_is_on_the_gpu_asked_for_and_takes_one_fence(scene: Scene) -> None:
+def a_mapping_is_on_the_gpu_asked_for_and_takes_one_fence(scene: BindingScene) -> None:
     mapping, event = scene.map_on_gpu(), wp.Event(scene.device)
     try:
         expect(tuple(mapping.tensor.__dlpack_device__()), (2, scene.device.ordinal))
@@ -225,7 +249,7 @@ def a_mapping_is_on_the_gpu_asked_for_and_takes_one_fence(scene: Scene) -> None:
     expect(scene.held(), transforms(8))
 
 
-def _late_fill(scene: Scene, x: float, fence: Any, *, default: bool = False) -> None:
+def _late_fill(scene: BindingScene, x: float, fence: Any, *, default: bool = False) -> None:
     fresh = scene.array(x)
     with late_stream(scene.device, default=default) as hold_up:
         mapping = scene.map_on_gpu()
@@ -238,22 +262,22 @@ def _late_fill(scene: Scene, x: float, fence: Any, *, default: bool = False) -> 
 
 
 @checks.on_a_gpu
-def unmap_waits_for_its_stream(scene: Scene) -> None:
+def unmap_waits_for_its_stream(scene: BindingScene) -> None:
     _late_fill(scene, 9, lambda stream, event: {"stream": stream.cuda_stream})
 
 
 @checks.on_a_gpu
-def unmap_waits_for_its_event(scene: Scene) -> None:
+def unmap_waits_for_its_event(scene: BindingScene) -> None:
     _late_fill(scene, 10, lambda stream, event: {"event": event.cuda_event})
 
 
 @checks.on_a_gpu
-def stream_one_is_the_default_stream(scene: Scene) -> None:
+def stream_one_is_the_default_stream(scene: BindingScene) -> None:
     _late_fill(scene, 11, lambda stream, event: {"stream": 1}, default=True)
 
 
 @checks.on_a_gpu
-def an_async_write_waits_for_its_stream_and_that_stream_for_the_write(scene: Scene) -> None:
+def an_async_write_waits_for_its_stream_and_that_stream_for_the_write(scene: BindingScene) -> None:
     source, fresh = scene.array(0), scene.array(12)
     with late_stream(scene.device) as hold_up:
         stream = hold_up()
@@ -263,7 +287,7 @@ def an_async_write_waits_for_its_stream_and_that_stream_for_the_write(scene: Sce
     expect(scene.held(), transforms(12))
 
 
-def _read_on_gpu(scene: Scene, *, host_wait: bool) -> None:
+def _read_on_gpu(scene: BindingScene, *, host_wait: bool) -> None:
     copy = wp.zeros((_HEIGHT, _WIDTH, 4), dtype=wp.uint8, device=scene.device)
     with late_stream(scene.device) as hold_up:
         color, stream = scene.color(), scene.device.stream
@@ -281,10 +305,10 @@ def _read_on_gpu(scene: Scene, *, host_wait: bool) -> None:
 
 
 @checks.on_a_gpu
-def an_output_is_on_the_pinned_gpu_and_ready_for_sync_stream(scene: Scene) -> None:
+def an_output_is_on_the_pinned_gpu_and_ready_for_sync_stream(scene: BindingScene) -> None:
     _read_on_gpu(scene, host_wait=False)
 
 
 @checks.on_a_gpu
-def an_output_is_ready_after_a_host_wait(scene: Scene) -> None:
+def an_output_is_ready_after_a_host_wait(scene: BindingScene) -> None:
     _read_on_gpu(scene, host_wait=True)

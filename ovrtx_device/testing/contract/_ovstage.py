@@ -10,13 +10,13 @@ import numpy as np
 import warp as wp
 
 from ovrtx_device._device import stream_handle
-from ovrtx_device.demo.builtin._store import values_of
+from ovrtx_device.stage._columns import read_columns
 from ovrtx_device.testing.contract._checks import Checks, expect, late_stream, raises, transforms
 
 _PATHS = ["/World/A", "/World/B"]
 
 
-class Scene:
+class StageScene:
     def __init__(self, ovstage: Any, device: wp.Device, stage: Any, paths: Any, query: Any) -> None:
         self.ovstage, self.device, self.stage, self.paths, self.query = ovstage, device, stage, paths, query
         self.ordinal = 1
@@ -32,16 +32,11 @@ class Scene:
 
     def read(self, attribute: str, ordinal: int | None = None) -> list[list[float]]:
         """Each prim's values, flat: the shapes that ovstage gives them depend on its release."""
-        latest = self.ovstage.OrdinalRange.latest(self.seal() if ordinal is None else ordinal)
-        read = self.stage.read_attributes(self.query, [self.paths.intern_token(attribute)], latest)
+        ordinal = self.seal() if ordinal is None else ordinal
         rows: dict[int, list[float]] = {}
-        try:
-            read.wait()
-            for group in read.groups():
-                rows |= {index: values.tolist() for index, values in values_of(group)}
-                self.stage.release_group(group)
-        finally:
-            read.release().wait()
+        with read_columns(self.stage, self.query, self.paths.intern_token(attribute), ordinal) as columns:
+            for column in columns:
+                rows.update(zip(column.prims(), (values.tolist() for values in column.host_values()), strict=True))
         return [rows[index] for index in sorted(rows)]
 
     def tensor(self, values: Any, dtype: Any, lanes: int) -> Any:
@@ -56,12 +51,12 @@ class Scene:
 
 
 @contextlib.contextmanager
-def _scene(ovstage: Any, device: wp.Device) -> Iterator[Scene]:
+def _scene(ovstage: Any, device: wp.Device) -> Iterator[StageScene]:
     with ovstage.Stage("contract") as stage, ovstage.PathDictionary(stage) as paths:
         path_list = paths.create_path_list_from_strings(_PATHS)
         query = stage.query_from_path_list(path_list)
         try:
-            yield Scene(ovstage, device, stage, paths, query)
+            yield StageScene(ovstage, device, stage, paths, query)
         finally:
             query.release().wait()
             paths.destroy_path_list(path_list)
@@ -75,21 +70,21 @@ def _flat(x: float) -> Any:
 
 
 @checks.anywhere
-def matrices_go_in_as_sixteen_lanes(scene: Scene) -> None:
+def matrices_go_in_as_sixteen_lanes(scene: StageScene) -> None:
     matrix = scene.ovstage.AttributeSemantic.MATRIX
     scene.write("omni:xform", scene.tensor(transforms(1), wp.mat44d, 16), semantic=matrix).wait()
     expect(scene.read("omni:xform"), _flat(1))
 
 
 @checks.anywhere
-def a_bare_warp_array_is_taken_too(scene: Scene) -> None:
+def a_bare_warp_array_is_taken_too(scene: StageScene) -> None:
     array = wp.array(transforms(2), dtype=wp.mat44d, device=scene.device)
     scene.write("bare", array, cuda_stream=stream_handle(scene.device)).wait()
     expect(scene.read("bare"), _flat(2))
 
 
 @checks.anywhere
-def an_array_attribute_takes_one_tensor_a_prim(scene: Scene) -> None:
+def an_array_attribute_takes_one_tensor_a_prim(scene: StageScene) -> None:
     rows = [scene.tensor(np.full((n, 3), n), wp.vec3f, 3) for n in (1, 2)]
     scene.write("points", rows, is_array=True, semantic=scene.ovstage.AttributeSemantic.POINT).wait()
     expect(scene.read("points"), [[1] * 3, [2] * 6])
@@ -98,20 +93,20 @@ def an_array_attribute_takes_one_tensor_a_prim(scene: Scene) -> None:
 
 
 @checks.anywhere
-def one_tensor_for_an_array_attribute_is_cut_into_equal_rows(scene: Scene) -> None:
+def one_tensor_for_an_array_attribute_is_cut_into_equal_rows(scene: StageScene) -> None:
     scene.write("cut", scene.tensor(np.arange(12).reshape(4, 3), wp.vec3f, 3), is_array=True).wait()
     expect(scene.read("cut"), [list(range(6)), list(range(6, 12))])
 
 
 @checks.anywhere
-def a_batch_writes_several_attributes(scene: Scene) -> None:
+def a_batch_writes_several_attributes(scene: StageScene) -> None:
     writes = [scene.ovstage.WriteDesc(f"batch{n}", np.array([n, n + 1], np.float32), is_array=False) for n in (1, 5)]
     scene.stage.write_attributes(scene.query, writes, scene.ordinal).wait()
     expect((scene.read("batch1"), scene.read("batch5")), ([[1], [2]], [[5], [6]]))
 
 
 @checks.anywhere
-def the_source_is_free_once_the_wait_returns(scene: Scene) -> None:
+def the_source_is_free_once_the_wait_returns(scene: StageScene) -> None:
     array = wp.array(transforms(3), dtype=wp.mat44d, device=scene.device)
     scene.write("copied", scene.describe(array, 16), cuda_stream=stream_handle(scene.device)).wait()
     array.zero_()
@@ -119,7 +114,7 @@ def the_source_is_free_once_the_wait_returns(scene: Scene) -> None:
 
 
 @checks.anywhere
-def an_operation_is_waited_for_once(scene: Scene) -> None:
+def an_operation_is_waited_for_once(scene: StageScene) -> None:
     operation = scene.write("once", np.zeros(2, np.float32))
     operation.wait()
     with raises(RuntimeError, "already been waited"):
@@ -127,7 +122,7 @@ def an_operation_is_waited_for_once(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_write_at_the_floor_is_refused_and_only_its_wait_says_why(scene: Scene) -> None:
+def a_write_at_the_floor_is_refused_and_only_its_wait_says_why(scene: StageScene) -> None:
     operation = scene.write("late", np.zeros(2, np.float32), ordinal=scene.seal())
     expect(operation.ok, False)
     scene.seal()
@@ -136,7 +131,7 @@ def a_write_at_the_floor_is_refused_and_only_its_wait_says_why(scene: Scene) -> 
 
 
 @checks.anywhere
-def the_floor_never_goes_down(scene: Scene) -> None:
+def the_floor_never_goes_down(scene: StageScene) -> None:
     first, second = scene.seal(), scene.seal()
     scene.stage.advance_write_floor(first).wait()
     with raises(RuntimeError, "WRITE_FLOOR_VIOLATION"):
@@ -144,7 +139,7 @@ def the_floor_never_goes_down(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_write_is_read_only_once_sealed_and_the_last_one_wins(scene: Scene) -> None:
+def a_write_is_read_only_once_sealed_and_the_last_one_wins(scene: StageScene) -> None:
     for value in (1, 2):
         scene.write("sealed", np.full(2, value, np.float32)).wait()
     with raises(RuntimeError, "unsealed"):
@@ -153,7 +148,7 @@ def a_write_is_read_only_once_sealed_and_the_last_one_wins(scene: Scene) -> None
 
 
 @checks.anywhere
-def a_wrong_row_count_or_a_changed_type_is_refused(scene: Scene) -> None:
+def a_wrong_row_count_or_a_changed_type_is_refused(scene: StageScene) -> None:
     scene.write("typed", np.ones((2, 3), np.float32)).wait()
     for wrong in (np.zeros((3, 3), np.float32), np.zeros((2, 4), np.float32), np.zeros((2, 3), np.float64)):
         with raises(RuntimeError, "INVALID_ARGUMENT"):
@@ -162,13 +157,13 @@ def a_wrong_row_count_or_a_changed_type_is_refused(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_strided_tensor_is_refused(scene: Scene) -> None:
+def a_strided_tensor_is_refused(scene: StageScene) -> None:
     with raises(RuntimeError, "NOT_SUPPORTED"):
         scene.write("strided", wp.zeros((2, 6), dtype=float, device="cpu")[:, ::2]).wait()
 
 
 @checks.anywhere
-def a_released_query_takes_no_writes(scene: Scene) -> None:
+def a_released_query_takes_no_writes(scene: StageScene) -> None:
     path_list = scene.paths.create_path_list_from_strings(_PATHS)
     query = scene.stage.query_from_path_list(path_list)
     query.release().wait()
@@ -178,7 +173,7 @@ def a_released_query_takes_no_writes(scene: Scene) -> None:
 
 
 @checks.anywhere
-def a_destroyed_stage_says_so(scene: Scene) -> None:
+def a_destroyed_stage_says_so(scene: StageScene) -> None:
     stage = scene.ovstage.Stage("destroyed")
     stage.destroy()
     stage.destroy()
@@ -186,7 +181,7 @@ def a_destroyed_stage_says_so(scene: Scene) -> None:
         stage.advance_write_floor(1).wait()
 
 
-def _late_write(scene: Scene, attribute: str, fence: Any, *, default: bool = False) -> None:
+def _late_write(scene: StageScene, attribute: str, fence: Any, *, default: bool = False) -> None:
     fresh, source = (wp.array(transforms(x), dtype=wp.mat44d, device=scene.device) for x in (9, 4))
     tensor = scene.describe(source, 16)  # before the fill: making it orders the default stream behind the current one
     scene.write(attribute, tensor, cuda_stream=stream_handle(scene.device)).wait()  # set-up costs would hide a race
@@ -200,15 +195,15 @@ def _late_write(scene: Scene, attribute: str, fence: Any, *, default: bool = Fal
 
 
 @checks.on_a_gpu
-def a_write_waits_for_cuda_stream(scene: Scene) -> None:
+def a_write_waits_for_cuda_stream(scene: StageScene) -> None:
     _late_write(scene, "streamed", lambda stream, event: {"cuda_stream": stream.cuda_stream})
 
 
 @checks.on_a_gpu
-def a_write_waits_for_cuda_event(scene: Scene) -> None:
+def a_write_waits_for_cuda_event(scene: StageScene) -> None:
     _late_write(scene, "evented", lambda stream, event: {"cuda_event": event.cuda_event})
 
 
 @checks.on_a_gpu
-def stream_one_is_the_default_stream(scene: Scene) -> None:
+def stream_one_is_the_default_stream(scene: StageScene) -> None:
     _late_write(scene, "defaulted", lambda stream, event: {"cuda_stream": 1}, default=True)

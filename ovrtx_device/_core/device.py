@@ -1,0 +1,178 @@
+"""Which GPU and which stream: every device id and stream handle that leaves the library is made here.
+
+A hand-off calls ``adapt`` once on the device that it is given, and works with the result from then on. That is also
+the one seam for users' mocks: a stand-in device gets an adapter of its own kind, and nothing else can tell.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import threading
+import weakref
+from typing import Any
+
+import warp as wp
+
+from ovrtx_device._core.errors import DeviceMismatchError
+from ovrtx_device._core.warp_internals import context_guard
+
+_NO_SCOPE = contextlib.nullcontext()
+_adapters: dict[int, DeviceAdapter] = {}  # by id, because a Warp device cannot be hashed
+
+
+class DeviceAdapter:
+    """One Warp device: its streams, and everything that the library remembers about it."""
+
+    def __init__(self, device: wp.Device) -> None:
+        self.device = device
+        self.memory = device
+        """Where to allocate."""
+        self.is_cuda = bool(getattr(device, "is_cuda", getattr(device, "ordinal", 0) != -1))
+        self._is_only_gpu = is_warp_device(device) and wp.get_cuda_device_count() == 1
+        self.is_released = False
+        """Whether the device is gone, so that there is nothing left to wait for."""
+        self.array_templates: dict[object, wp.array] = {}
+        self.recorded_launches: dict[object, wp.Launch | None] = {}
+        self.torch_streams: dict[int, wp.Stream] = {}
+        self.ring_arrays: weakref.WeakValueDictionary[int, wp.array] = weakref.WeakValueDictionary()
+        """By id, the arrays that our bindings yield. Unlike a raw mapping's, their addresses come back."""
+        self.lock = threading.RLock()  # for the three that follow, which belong to `lifetimes`
+        self.kept_alive: collections.deque[tuple[wp.Event, wp.Stream, object]] = collections.deque()
+        self.operation_owners: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.postponements: list[object] = []
+
+    @property
+    def is_capturing(self) -> bool:
+        return bool(self.device.is_capturing)
+
+    def current_stream(self) -> wp.Stream | None:
+        return self.device.stream if self.is_cuda else None
+
+    def begin_hand_off(self) -> wp.Stream | None:
+        """Check that a hand-off may happen now, and return the current stream."""
+        if self.is_capturing:
+            raise RuntimeError(
+                f"This call must be made outside a graph capture, and {self.device} is capturing. ovrtx and ovstage "
+                "calls cannot be captured: capture only the Warp work (ovrtx_device.graphs does), then hand over."
+            )
+        return self.device.stream if self.is_cuda else None
+
+    def made_current(self) -> contextlib.AbstractContextManager[Any]:
+        """A scope for calls into other libraries, which may take the thread's current GPU for ours."""
+        if self._is_only_gpu:
+            return self.scope_for(self.current_stream())
+        return context_guard(self.device) if self.is_cuda else _NO_SCOPE
+
+    def scope_for(self, stream: wp.Stream | None) -> contextlib.AbstractContextManager[Any]:
+        """A scope for using ``stream``. To CUDA, "the default stream" is that of whichever GPU is current."""
+        return _NO_SCOPE if stream is None or stream.cuda_stream else context_guard(self.device)
+
+    def current_stream_after(self, earlier: wp.Stream | None) -> wp.Stream | None:
+        """The current stream, first made to wait for ``earlier`` if that is another one. Does not block."""
+        stream = self.current_stream()
+        if stream is not earlier and stream is not None and earlier is not None:
+            with context_guard(self.device):  # either may be the default stream
+                stream.wait_stream(earlier)
+        return stream
+
+    def wait_for_stream(self, stream: wp.Stream | None) -> None:
+        """Block until the work queued on ``stream`` is done."""
+        if stream is not None:
+            with self.scope_for(stream):
+                wp.synchronize_stream(stream)
+
+    def record_event(self, stream: wp.Stream | None, event: wp.Event | None) -> wp.Event | None:
+        """Record ``event``, or a new one, on ``stream``. Returns ``None`` for a device that has no events."""
+        if stream is None:
+            return None
+        with self.scope_for(stream):
+            return stream.record_event(event)
+
+    def require_same(self, found: wp.Device, what: str, fix: str | None = None) -> None:
+        """The one device check. It compares by identity, because ``==`` on two devices creates a context on each."""
+        if found is not self.device and self._differs_from(_real_device(found) or found):
+            fix = fix or (
+                f"Allocate it with device='{self.device}', or move it there. "
+                "With no device=, each library uses its default."
+            )
+            raise DeviceMismatchError(f"Expected {what} on {self.device}, found it on {found}. {fix}")
+
+    def _differs_from(self, found: wp.Device) -> bool:
+        return is_warp_device(found) and found is not self.memory
+
+
+class _StandInAdapter(DeviceAdapter):
+    """A test's hand-made device, which may have only ``ordinal`` or only ``stream.cuda_stream``.
+
+    Its streams are only handles, so nothing is ordered or waited for. Its memory is the CPU's, unless it wraps a
+    real device and replaces only the stream.
+    """
+
+    def __init__(self, device: Any, wrapped: wp.Device | None) -> None:
+        super().__init__(device)
+        self.memory, self._is_wrapper = wrapped or wp.get_devices()[0], wrapped is not None
+
+    @property
+    def is_capturing(self) -> bool:
+        return False
+
+    def made_current(self) -> contextlib.AbstractContextManager[Any]:
+        return _NO_SCOPE
+
+    def scope_for(self, stream: wp.Stream | None) -> contextlib.AbstractContextManager[Any]:
+        return _NO_SCOPE
+
+    def current_stream_after(self, earlier: wp.Stream | None) -> wp.Stream | None:
+        return self.current_stream()
+
+    def wait_for_stream(self, stream: wp.Stream | None) -> None:
+        pass
+
+    def record_event(self, stream: wp.Stream | None, event: wp.Event | None) -> None:
+        return None
+
+    def _differs_from(self, found: wp.Device) -> bool:
+        if is_warp_device(found):
+            return self._is_wrapper and found is not self.memory
+        return bool(getattr(found, "ordinal", None) != getattr(self.device, "ordinal", None))
+
+
+def adapt(device: Any) -> DeviceAdapter:
+    """The adapter of a resolved Warp device, of a proxy around one, or of a test's stand-in for one."""
+    if adapter := _adapters.get(id(device)):
+        return adapter
+    real = _real_device(device)
+    if real is not None and (device is real or not real.is_cuda or device.stream is real.stream):
+        return _adapters.get(id(real)) or _adapters.setdefault(id(real), DeviceAdapter(real))
+    if not any(hasattr(device, name) for name in ("ordinal", "stream", "is_cuda")):
+        raise TypeError(
+            f"Expected a resolved Warp device, found {device!r}. Call resolve_device(...) once and pass its result, "
+            "or pass the mixin's self.warp_device. If you did, check the order of the arguments."
+        )
+    return _StandInAdapter(device, real)
+
+
+def release_device(device: wp.Device) -> DeviceAdapter | None:
+    """Forget a device that no longer exists. Returns its adapter, which may still keep arrays alive."""
+    adapter = _adapters.pop(id(device), None)
+    if adapter is not None:
+        adapter.is_released = True
+    return adapter
+
+
+def handle_of(stream: wp.Stream | None) -> int | None:
+    """The one conversion from a Warp stream to the integer that ovrtx and ovstage take."""
+    return None if stream is None else stream.cuda_stream or 1
+
+
+def is_warp_device(device: object) -> bool:
+    return issubclass(type(device), wp.Device)  # isinstance would believe MagicMock(spec=wp.Device)
+
+
+def _real_device(device: Any) -> wp.Device | None:
+    """``device`` itself, or the device that it forwards to, whose bound methods give it away."""
+    if is_warp_device(device):
+        return device
+    real: Any = getattr(getattr(device, "make_current", None), "__self__", None)
+    return real if is_warp_device(real) and (device.ordinal, device.is_cuda) == (real.ordinal, real.is_cuda) else None

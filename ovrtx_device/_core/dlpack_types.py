@@ -1,0 +1,21 @@
+"""From DLPack's description of a scalar type to NumPy's, and back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # from NumPy's kinds to DLPack's
+_KINDS = {code: kind for kind, code in _CODES.items()}
+
+
+def scalar_of(dl_data_type: Any) -> np.dtype[Any]:
+    """The NumPy type of one lane of any library's ``DLDataType``. Its code may be a number, an enum or a ctypes one."""
+    code = getattr(dl_data_type.code, "value", dl_data_type.code)
+    return np.dtype(f"{_KINDS[code]}{dl_data_type.bits // 8}")
+
+
+def code_and_bits(scalar: np.dtype[Any]) -> tuple[int, int]:
+    """The first two fields of the ``DLDataType`` for ``scalar``."""
+    return _CODES[scalar.kind], 8 * scalar.itemsize

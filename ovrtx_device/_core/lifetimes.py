@@ -1,0 +1,100 @@
+"""Work that has been handed over and is not finished: who waits for it, and what stays alive until then."""
+
+from __future__ import annotations
+
+import atexit
+import weakref
+from collections.abc import Callable
+from typing import Protocol
+
+import warp as wp
+
+from ovrtx_device._core.device import DeviceAdapter
+from ovrtx_device._core.errors import run_all
+from ovrtx_device._core.operations import PendingOperation
+
+
+class OperationOwner(Protocol):
+    def pending_operations(self) -> list[PendingOperation]: ...
+
+
+class _Finalizer(weakref.finalize):  # type: ignore[type-arg]
+    """Unlike its base, it can be a member of a ``WeakSet``."""
+
+
+class _Postponement:
+    """Owns the clean-ups that a capture has put off, which run when it is dropped."""
+
+
+_finalizers: weakref.WeakSet[_Finalizer] = weakref.WeakSet()
+
+
+def keep_alive_until_done(adapter: DeviceAdapter, stream: wp.Stream | None, things: object) -> None:
+    """Keep ``things`` alive until the work now queued on ``stream`` is done. Does not block.
+
+    Warp frees on the default stream, which does not wait for a non-blocking one. This also releases earlier objects
+    whose work has finished.
+    """
+    if stream is not None:
+        with adapter.lock:
+            if event := adapter.record_event(stream, _release_finished(adapter)):
+                adapter.kept_alive.append((event, stream, things))
+
+
+def run_postponed_clean_ups(adapter: DeviceAdapter) -> None:
+    """Run the clean-ups that a capture put off, and release objects whose work has finished. Not during a capture."""
+    adapter.postponements.clear()
+    with adapter.lock:
+        _release_finished(adapter)
+
+
+def clean_up_when_dropped(
+    owner: object, adapter: DeviceAdapter, clean_up: Callable[[], object]
+) -> Callable[[], object]:
+    """Run ``clean_up`` when ``owner`` is collected or Python exits, and return a function that cancels that.
+
+    The collector can strike during a capture, which any wait would spoil. The clean-up is then postponed.
+    """
+    finalizer = _Finalizer(owner, _run_outside_capture, adapter, clean_up)
+    _finalizers.add(finalizer)
+    atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
+    atexit.register(_finalize_all)
+    return finalizer.detach
+
+
+def register_operation_owner(adapter: DeviceAdapter, owner: OperationOwner) -> None:
+    """Let ``wait_for_pending_writes`` find the operations of ``owner``, for as long as it lives."""
+    with adapter.lock:
+        adapter.operation_owners.add(owner)
+
+
+def wait_for_pending_writes(adapter: DeviceAdapter) -> None:
+    """Block until ovrtx and ovstage have run everything that we gave them on this device. Failures stay pending."""
+    run_postponed_clean_ups(adapter)
+    with adapter.lock:
+        owners: list[OperationOwner] = list(adapter.operation_owners)
+    for owner in owners:
+        for operation in owner.pending_operations():
+            operation.wait_without_raising()
+
+
+def _release_finished(adapter: DeviceAdapter) -> wp.Event | None:
+    """Release the objects whose stream has passed them, and return an event that is free again."""
+    event, kept = None, adapter.kept_alive
+    while kept and kept[0][0].is_complete:  # releasing can run a finalizer that keeps something else alive
+        event = kept.popleft()[0]
+    return event
+
+
+def _finalize_all() -> None:
+    run_all(list(_finalizers))
+
+
+def _run_outside_capture(adapter: DeviceAdapter, clean_up: Callable[[], object]) -> None:
+    if adapter.is_released:
+        return
+    if adapter.is_capturing:
+        adapter.postponements.append(postponement := _Postponement())
+        clean_up_when_dropped(postponement, adapter, clean_up)
+    else:
+        clean_up()

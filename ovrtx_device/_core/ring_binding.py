@@ -1,0 +1,63 @@
+"""What ``BufferedBinding`` and ``StageBinding`` have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Self
+
+from ovrtx_device._core.errors import close_after
+from ovrtx_device._core.ring import Ring
+
+
+class RingBinding:
+    """A binding that owns a ring of kept buffers. A context manager that closes it."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+
+    def discard(self) -> None:
+        """Inside this binding's ``with map_attribute_for_warp_writes(...)`` block: publish nothing when it ends.
+
+        The scene keeps the values that it had. Does not block.
+
+        Raises:
+            RuntimeError: The binding is not mapped.
+            ClosedError: The binding is closed.
+        """
+        self._ring.discard()
+
+    def resize(self, sizes: Iterable[int]) -> None:
+        """Give each prim's array a new length, from the next write on. The prims stay, and nothing is published.
+
+        A buffer that is too short grows when it is next mapped, on the stream that is current then. None shrinks.
+        Blocks only to read ``sizes`` if they are on the GPU.
+
+        Raises:
+            TypeError: The attribute is not an array attribute.
+            ValueError: There is not one length for each prim. The old lengths stay.
+            BusyError: The binding is mapped.
+            ClosedError: The binding is closed.
+        """
+        self._ring.resize(sizes)
+
+    def close(self) -> None:
+        """Block until the consumer is done with every buffer, then free them. Can be repeated.
+
+        Raises:
+            RuntimeError: A write failed and nothing has reported it yet. Everything is released all the same.
+        """
+        self._ring.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        close_after(error, self.close)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self._ring}>"
+
+
+def ring_of(binding: RingBinding) -> Ring:
+    """For the hand-offs, so that the ring need not be part of a binding's public face."""
+    return binding._ring

@@ -1,0 +1,43 @@
+"""Which ovstage goes with which ovrtx. ovrtx declares no dependency, and before 0.6 it does not check."""
+
+from __future__ import annotations
+
+import re
+import sys
+
+from ovrtx_device._core.errors import warn_caller
+
+_OVSTAGE_FOR_OVRTX = {(0, 4): (0, 1), (0, 5): (0, 2), (0, 6): (0, 3), (0, 7): (0, 4)}
+
+
+def release_of(version: object) -> tuple[int, ...]:
+    """The first three numbers of a version such as ``"0.3.0.1791"``; ``()`` if it is no version."""
+    found = re.match(r"([0-9]+)\.([0-9]+)(?:\.([0-9]+))?", version) if isinstance(version, str) else None
+    return () if found is None else tuple(int(number or 0) for number in found.groups())
+
+
+def ovstage_requirement(ovrtx_version: str | None) -> str:
+    """What to give pip for the ovstage that goes with this ovrtx."""
+    partner = _OVSTAGE_FOR_OVRTX.get(release_of(ovrtx_version)[:2])  # type: ignore[arg-type]
+    return "ovstage" if partner is None else f"ovstage=={partner[0]}.{partner[1]}.*"
+
+
+def describe_mismatch(ovrtx_version: str | None, ovstage_version: str | None) -> str | None:
+    """Why these two releases cannot work together, or ``None`` if nothing is known against them."""
+    partner = _OVSTAGE_FOR_OVRTX.get(release_of(ovrtx_version)[:2])  # type: ignore[arg-type]
+    ovstage = release_of(ovstage_version)[:2]
+    if partner is None or not ovstage or partner == ovstage:
+        return None
+    return f"ovrtx {ovrtx_version} goes with ovstage {partner[0]}.{partner[1]}, and {ovstage_version} is installed."
+
+
+def warn_about_imported_versions() -> None:
+    """Warn if this process has imported an ovrtx and an ovstage that do not work together."""
+    modules = [getattr(sys.modules.get(name), "__dict__", {}) for name in ("ovrtx", "ovstage")]
+    if not all(module.get("__file__") for module in modules):  # a stand-in has no native library to disagree with
+        return
+    ovrtx, ovstage = (module.get("__version__") for module in modules)
+    if mismatch := describe_mismatch(ovrtx, ovstage):
+        warn_caller(f"{mismatch} Install '{ovstage_requirement(ovrtx)}', or the ovrtx that goes with this ovstage.")
+    elif release_of(ovrtx) == (0, 5, 0):
+        warn_caller("ovrtx 0.5.0 can render plain grey once a stage is written from a GPU. Install 0.5.1 or later.")

@@ -1,0 +1,61 @@
+"""From a simulator's poses to USD's matrices."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import warp as wp
+
+from ovrtx_device._core import pose_kernel
+from ovrtx_device._core.arrays import import_tensor
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.launches import launch_recorded
+
+
+def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any = None) -> None:
+    """Fill ``out[i]`` with the USD matrix that scales by ``scales[i]`` and then applies ``poses[indices[i]]``.
+
+    It is one kernel, in double precision, on the device of ``out`` and its current stream. It does not block, and can
+    be captured. Every argument is a Warp array or a DLPack tensor on that device: keep them alive until it is done.
+
+    The matrices are as local or as global as the poses. USD applies ``omni:xform`` inside the prim's parent, so give
+    world poses to ``StageWriter.bind_poses``, or set ``omni:resetXformStack`` on the prims.
+
+    Args:
+        poses: ``wp.transform`` values, ``(N, 7)`` floats, or a pair of ``(N, 3)`` positions and ``(N, 4)``
+            orientations. Quaternions are x, y, z, w, and need not have unit length. Single or double precision.
+        out: ``wp.mat44d`` values or ``(M, 4, 4)`` doubles, such as the array of a mapped ``omni:xform``.
+        scales: ``(M,)`` or ``(M, 3)`` floats, which may be negative. By default 1.
+        indices: ``(M,)`` integers of 32 or 64 bits. By default, ``i`` itself. The host never reads them, so one that
+            is out of range cannot raise: it reads nothing, and its matrix is all NaN.
+
+    Raises:
+        DeviceMismatchError: An argument is not on the device of ``out``.
+        TypeError: An argument is not an array of the right type.
+        ValueError: The lengths do not agree.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import poses_to_matrices
+        >>> poses = wp.array([wp.transform((1, 2, 3), wp.quat_identity())], dtype=wp.transform, device="cpu")
+        >>> xforms = wp.empty(1, wp.mat44d, "cpu")
+        >>> poses_to_matrices(poses, xforms)
+        >>> xforms.numpy()[0, 3].tolist()
+        [1.0, 2.0, 3.0, 1.0]
+    """
+    target = import_tensor(out, None, None, "out", writable=True)
+    adapter = adapt(target.device)
+    if isinstance(poses, list | tuple) and len(poses) == 2:
+        arrays = {"the positions": poses[0], "the orientations": poses[1], "out": target}
+    else:
+        arrays = {"the poses": poses, "out": target}
+    if scales is not None:
+        arrays["scales"] = scales
+    if indices is not None:
+        arrays["indices"] = indices
+    key: tuple[object, ...] = ()
+    for what, array in arrays.items():
+        if type(array) is not wp.array or array.device is not target.device:
+            array = arrays[what] = import_tensor(array, adapter, None, what)
+        key += (what, array.ptr, array.shape, array.strides, array.dtype)
+    launch_recorded(adapter, key, lambda owning: pose_kernel.record(arrays, owning))

@@ -1,0 +1,144 @@
+"""Cutting a tiled render into one image for each camera."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import warp as wp
+
+from ovrtx_device._core.arrays import import_tensor, scalar_layout, view_of
+from ovrtx_device._core.device import DeviceAdapter, adapt
+from ovrtx_device._core.errors import warn_caller
+from ovrtx_device._core.rows import whole_number
+from ovrtx_device._core.warp_internals import has_open_capture, point_launch_at, set_owner
+from ovrtx_device._tiles.checks import numbers_in
+from ovrtx_device._tiles.plan import Options, Plan, Step, plan_split
+from ovrtx_device._tiles.views import View
+
+_MOST_PLANS = 256
+_OUT = "out (like the tiled image)"
+
+
+def split_tiles(
+    tiled: Any,
+    out: Any,
+    *,
+    columns: int | None = None,
+    channels_first: bool = False,
+    scale: float | Sequence[float] | None = None,
+    offset: float | Sequence[float] | None = None,
+    background: float | Sequence[float] | None = None,
+) -> None:
+    """Copy each tile of ``(rows * H, columns * W, C)`` into ``(cameras, H, W, C')``, left to right and top down.
+
+    Runs on the device that both are on, on its current stream, and does not block. Keep both alive until it is done.
+
+    With ``scale``, ``offset`` or ``background``, the same pass computes ``value * scale + offset`` in float32, and
+    ``out`` holds float32 or float16. Each of the three is one number, or one for each channel of ``out``.
+
+    Args:
+        tiled: A Warp array or DLPack tensor. Its channels may be a vector dtype, or be left out if there is one.
+        out: Likewise, and it may be strided, such as a slice of a frame stack. It gets the first ``C'`` channels.
+            With no arithmetic it has the scalars of ``tiled``, except that float16 may widen to float32 and an
+            integer may change its sign, keeping its bits.
+        columns: Tiles in a row. By default, ``ceil(sqrt(cameras))``.
+        channels_first: Whether ``out`` is ``(cameras, C', H, W)``.
+        scale: What each value is multiplied by.
+        offset: What is then added.
+        background: Written as it is in place of a result that is infinite or NaN, such as the depth of the sky.
+
+    Raises:
+        TypeError: ``out`` cannot hold these values, or an argument is of the wrong type.
+        ValueError: The shapes do not fit the grid, or ``out`` is read-only or shares memory with ``tiled``.
+        DeviceMismatchError: The two are on different devices.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device import split_tiles
+        >>> tiled = wp.full((16, 16, 4), 64, dtype=wp.uint8, device="cpu")  # four RGBA cameras of 8 by 8
+        >>> images = wp.zeros((4, 3, 8, 8), dtype=wp.float32, device="cpu")
+        >>> split_tiles(tiled, images, channels_first=True, scale=1 / 256, offset=-0.5)
+        >>> images.numpy()[3, :, 0, 0].tolist()
+        [-0.25, -0.25, -0.25]
+    """
+    source = import_tensor(tiled, None, None, "the tiled image")
+    adapter = adapt(source.device)
+    if (direct := _torch_tensor_in_order(out, adapter)) is not None:
+        target, (written, layout) = None, direct
+    else:
+        target = import_tensor(out, adapter, None, _OUT, writable=True)
+        written, layout = target.ptr or 0, (target.dtype, target.shape, target.strides)
+    if channels_first not in (True, False):
+        raise TypeError(f"Expected channels_first= to be True or False, found {channels_first!r}.")
+    options = (
+        None if columns is None else whole_number(columns, "columns", least=1),
+        channels_first,
+        numbers_in(scale, "scale"),
+        numbers_in(offset, "offset"),
+        numbers_in(background, "background"),
+    )
+    read = source.ptr or 0
+    alignment = math.gcd(16, read, written)
+
+    # Preparing a launch takes the host longer than the GPU takes to split a thousand tiles, so it is kept for this
+    # layout and pointed at each frame's addresses. It is taken out meanwhile, so that no other thread can move it.
+    key = (source.dtype, source.shape, source.strides, layout, options, alignment)
+    kept, is_capturing = adapter.recorded_launches, has_open_capture(source.device)
+    split = None if is_capturing else kept.pop(key, None)
+    if split is None:
+        target = import_tensor(out, adapter, None, _OUT, writable=True) if target is None else target
+        plan = plan_split(View(*scalar_layout(source)), View(*scalar_layout(target)), Options(*options), alignment)
+        # A graph may want to know its arrays. A launch that we keep must not, or a render output would stay mapped.
+        split = _RecordedSplit(plan, source, target, owns_arrays=is_capturing)
+    split.launch(read, written)
+    if not is_capturing:
+        if len(kept) >= _MOST_PLANS:
+            kept.clear()
+        kept[key] = split
+
+
+def _torch_tensor_in_order(tensor: Any, adapter: DeviceAdapter) -> tuple[int, object] | None:
+    """The address and layout of a torch tensor on this device, if Warp's stream is ordered behind torch's already.
+
+    An export through DLPack would order it, but takes several times as long as all the rest of a split.
+    """
+    torch: Any = sys.modules.get("torch")
+    if type(tensor) is not getattr(torch, "Tensor", None) or tensor.requires_grad:
+        return None
+    if (stream := adapter.current_stream()) is None:
+        is_in_order = tensor.is_cpu
+    elif is_in_order := tensor.is_cuda and tensor.get_device() == adapter.device.ordinal:
+        theirs = torch.cuda.current_stream(adapter.device.ordinal).cuda_stream
+        is_in_order = theirs == (stream.cuda_stream or 0) or (theirs == 0 and stream.is_blocking)
+    return (tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride())) if is_in_order else None
+
+
+class _RecordedSplit:
+    def __init__(self, plan: Plan, source: wp.array, target: wp.array, *, owns_arrays: bool) -> None:
+        self._plan = plan
+        self._launches = [
+            (_record(step, source, target, owns_arrays), step.source.start, step.target.start) for step in plan.steps
+        ]
+
+    def launch(self, read: int, written: int) -> None:
+        """Run on the tiled image at the address ``read``, into ``written``."""
+        if written - read in self._plan.overlapping:
+            raise ValueError("out and the tiled image share memory. Allocate another array for out.")
+        if self._plan.warning:
+            warn_caller(self._plan.warning)
+        for launch, source_start, target_start in self._launches:
+            point_launch_at(launch, 0, read + source_start)
+            point_launch_at(launch, 2, written + target_start)
+            launch.launch()
+
+
+def _record(step: Step, source: wp.array, target: wp.array, owns_arrays: bool) -> wp.Launch:
+    image, out = view_of(source, *step.source), view_of(target, *step.target)
+    if not owns_arrays:
+        set_owner(image, None)
+        set_owner(out, None)
+    arguments = [image, step.columns, out, *step.rest]
+    return wp.launch(step.kernel, step.threads, arguments, device=source.device, record_cmd=True)

@@ -1,0 +1,104 @@
+"""One attribute of some prims, written from a ring of kept buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from ovrtx_device._core.arrays import element, name_of
+from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.ring import Ring
+from ovrtx_device._core.ring_binding import RingBinding
+from ovrtx_device._core.rows import Location, Rows
+from ovrtx_device.stage._adapter import has_code
+from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM, check_binding, require_name, semantic_value
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._tensors import TensorTable, ValueType
+
+
+class StageBinding(RingBinding):
+    """One attribute of some prims, with kept buffers. ``StageWriter.bind`` makes it, and has an example."""
+
+
+def make_binding(
+    frames: Frames,
+    prims: Prims,
+    attribute: str,
+    dtype: Any,
+    sizes: Iterable[int] | None,
+    semantic: int | str | None,
+    slots: int,
+    must_exist: bool,
+) -> StageBinding:
+    require_name(attribute)
+    rows = Rows(dtype, len(prims), sizes)
+    written = ValueType.from_warp(dtype, sizes is not None)
+    if attribute == XFORM and (written.storage != USUAL_TYPES[XFORM].storage or element(dtype)[1] != (4, 4)):
+        found = name_of(dtype) if sizes is None else "sizes="
+        raise TypeError(f"Expected one wp.mat44d a prim for omni:xform, found {found}.")
+    if attribute == "points" and sizes is None:
+        raise TypeError("points is an array attribute, so it needs sizes=: the number of points of each prim.")
+    chosen = None if semantic is None else semantic_value(semantic)
+    if must_exist:
+        prims.require_existing()
+    usual = semantic_value(check_binding(prims, attribute, written))
+    consumer = StageConsumer(frames, prims, attribute, written, usual if chosen is None else chosen, must_exist)
+    return StageBinding(consumer.make_ring(rows, slots))
+
+
+class StageConsumer:
+    """Tells ovstage about a ring's buffers. Once it has a ring, it owns one use of ``prims``."""
+
+    waits_for_events = True
+
+    def __init__(
+        self, frames: Frames, prims: Prims, attribute: str, written: ValueType, semantic: Any, must_exist: bool
+    ) -> None:
+        self._frames, self._prims, self._attribute, self._written = frames, prims, attribute, written
+        self._options = {"is_array": written.is_array, "semantic": semantic}
+        self._must_exist = must_exist
+
+    def __str__(self) -> str:
+        return repr(self._attribute)
+
+    def make_ring(self, rows: Rows, slots: int) -> Ring:
+        ring = Ring(self._frames.adapter, rows, slots, self, self._frames.lock)
+        self._frames.rings.append(ring)
+        return ring
+
+    def describe(self, rows: Rows, location: Location, previous: TensorTable | None) -> TensorTable:
+        # ovstage cuts one tensor into equal rows by itself, which saves a descriptor and a copy for each prim.
+        if rows.sizes is None or (isinstance(location, int) and rows.sizes.min() == rows.sizes.max()):
+            runs: tuple[Any, Any] = [location], [rows.total]
+        else:
+            runs = rows.addresses(location), rows.sizes
+        table = previous
+        if table is None or table.count != len(runs[0]):
+            table = TensorTable(len(runs[0]), rows.dtype, self._written, self._frames.adapter.memory)
+        table.update(*runs)
+        return table
+
+    def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
+        if self._must_exist:  # ovstage has no mode that leaves a missing prim missing
+            self._prims.require_existing("It was removed after it was bound. Close the binding, and bind the others.")
+        fence = {"cuda_event": event} if event else {"cuda_stream": stream} if stream else {}
+        tensors = description.tensors if description.count > 1 else description.tensors[0]
+        try:
+            return self._frames.write(self._prims.query, self._attribute, tensors, self._options | fence)
+        except RuntimeError as error:
+            if has_code(error, "WRITE_FLOOR_VIOLATION"):
+                error.add_note(
+                    f"The binding of {self} wrote at ordinal {self._frames.ordinal}, which is sealed. Either set "
+                    "writer.ordinal above the stage's write floor, or make the StageWriter with no ordinal=."
+                )
+            elif has_code(error, "INVALID_ARGUMENT"):
+                error.add_note(
+                    f"The binding of {self} wrote {self._written} for each prim. "
+                    "Its dtype, sizes= and semantic= must agree with what the stage holds."
+                )
+            raise
+
+    def release(self) -> None:
+        self._frames.rings = [ring for ring in self._frames.rings if ring.consumer is not self]
+        self._prims.close()

@@ -1,0 +1,173 @@
+"""What a writer shares with its bindings: the stage, the ordinal, and the operations in flight."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import threading
+import weakref
+from typing import Any
+
+from ovrtx_device._core.device import DeviceAdapter
+from ovrtx_device._core.errors import clean_up_after, warn_caller
+from ovrtx_device._core.lifetimes import clean_up_when_dropped, register_operation_owner
+from ovrtx_device._core.operations import PendingOperation, wait_for_all
+from ovrtx_device._core.ring import Ring
+from ovrtx_device.stage._adapter import (
+    StageOperation,
+    answers_questions,
+    has_code,
+    number_of,
+    unless_destroyed,
+    wait_until_idle,
+    write_floor,
+)
+
+_MOST_HOST_WRITES = 256
+
+
+@dataclasses.dataclass
+class _KnownFloor:
+    """Shared by the writers of one stage, since ovstage itself knows of a seal only once it has run."""
+
+    ordinal: int = -1
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+
+
+_known_floors: weakref.WeakValueDictionary[int, _KnownFloor] = weakref.WeakValueDictionary()
+
+
+class Frames:
+    """Gives each write its ordinal, and seals frames.
+
+    Asking for the write floor waits for everything that is queued, so an ordinary frame never does. ovstage refuses at
+    once a write at or below the floor, and numbers its operations: if the seal's number follows that of the last write,
+    nobody sealed in between.
+    """
+
+    def __init__(self, stage: Any, adapter: DeviceAdapter) -> None:
+        self.stage, self.adapter = stage, adapter
+        self.lock = threading.RLock()
+        self.ordinal = 1
+        self.follows_floor = True
+        """Whether to move above an ordinal that someone else has sealed. The application owns the ordinals if not."""
+        self.rings: list[Ring] = []
+        self.can_ask = answers_questions(stage)
+        self._floor = _known_floors.setdefault(id(stage), _KnownFloor()) if self.can_ask else _KnownFloor()
+        self._host_writes: list[PendingOperation] = []
+        self._sealing: list[PendingOperation] = []  # the writes and the seal of a commit that was not waited for
+        self._written_at: int | None = None
+        self._last_write_number: int | None = None
+        self._expects_other_seals = False
+        register_operation_owner(adapter, self)
+        clean_up_when_dropped(self, adapter, functools.partial(_wait_for_each, self._sealing, self._host_writes))
+
+    def pending_operations(self) -> list[PendingOperation]:
+        """Those that no ring owns."""
+        return self._sealing + self._host_writes
+
+    def open_ordinal(self) -> int:
+        """The ordinal for the application to edit the stage at. Whoever is given it may also seal it."""
+        if self.follows_floor and self.can_ask:
+            unless_destroyed(self._ask_floor)
+            self._rise()
+            self._expects_other_seals = True
+        return self.ordinal
+
+    def write(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
+        """Start a write in the open frame. Raises if ovstage refuses it at once."""
+        with self._floor.lock:
+            self._rise()
+            if self._written_at != self.ordinal:  # ovstage may run writes of different ordinals in any order
+                for earlier in self._pending_writes() + self._sealing[:-1]:
+                    earlier.wait_without_raising()
+            operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
+        if getattr(operation, "ok", True) is False:  # only a wait says why
+            try:
+                operation.wait()
+            except RuntimeError as error:
+                if not (self.follows_floor and self.can_ask and has_code(error, "WRITE_FLOOR_VIOLATION")):
+                    raise
+                if self._ask_floor(attribute) < self.ordinal:
+                    raise
+            return self.write(query, attribute, tensors, options)
+        self._written_at, self._last_write_number = self.ordinal, number_of(operation)
+        return StageOperation(operation, self.stage)
+
+    def write_from_host(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
+        """Start a write of memory that ``tensors`` keep alive. The next commit or flush reports a late failure."""
+        if len(self._host_writes) >= _MOST_HOST_WRITES:
+            wait_for_all(self._host_writes)
+            self._host_writes.clear()
+        try:
+            self._host_writes.append(self.write(query, attribute, tensors, options))
+        except (KeyboardInterrupt, SystemExit) as error:
+            # The write may be queued with its operation lost, and its memory is about to go.
+            clean_up_after(error, lambda: wait_until_idle(self.stage))
+            raise
+        return self._host_writes[-1]
+
+    def commit(self, wait: bool) -> int:
+        writes = self._pending_writes()
+        try:
+            if awaited := self._sealing + writes if wait else self._sealing:
+                wait_for_all(awaited)
+        except RuntimeError as error:
+            if has_code(error, "OP_FAILED"):  # perhaps behind a seal that had not run yet when the write was accepted
+                self._expects_other_seals = True
+            raise
+        asks_first = self.can_ask and (self._expects_other_seals or self._written_at != self.ordinal)
+        was_sealed = asks_first and self._ask_floor() >= self.ordinal
+        self._expects_other_seals = was_sealed and self._written_at == self.ordinal
+        sealed, number = self._seal(writes)
+        if self.can_ask and not asks_first and self._last_write_number and number != self._last_write_number + 1:
+            self._expects_other_seals = True  # only asking first can tell of another seal of this very ordinal
+            if self._ask_floor() > sealed:
+                self._sealing.pop().wait()
+                self.ordinal = sealed
+                sealed, _ = self._seal(writes)
+        if wait:
+            self._sealing[-1].wait()
+            self._sealing.clear()
+        return sealed
+
+    def flush(self) -> None:
+        wait_for_all(self._sealing + self._pending_writes())
+        self._host_writes.clear()
+
+    def _seal(self, writes: list[PendingOperation]) -> tuple[int, int | None]:
+        with self._floor.lock:
+            self._rise()
+            sealed = self.ordinal
+            if self.can_ask and sealed <= self._floor.ordinal:
+                warn_caller(
+                    f"Ordinal {sealed} was sealed before this commit: the write floor is {self._floor.ordinal}. "
+                    "Set writer.ordinal above it, or make the StageWriter with no ordinal= to have it follow the floor."
+                )
+            self.ordinal += 1  # first, so that no interruption leaves it at or below the floor
+            seal = self.stage.advance_write_floor(ordinal=sealed)
+            self._sealing[:] = [*writes, StageOperation(seal, self.stage)]
+            self._host_writes.clear()
+            self._floor.ordinal = max(self._floor.ordinal, sealed)
+        return sealed, number_of(seal)
+
+    def _pending_writes(self) -> list[PendingOperation]:
+        writes = self._host_writes.copy()
+        for ring in self.rings:
+            writes += ring.pending_operations()
+        return writes
+
+    def _ask_floor(self, attribute: str | None = None) -> int:
+        floor = write_floor(self.stage, attribute)
+        with self._floor.lock:
+            self._floor.ordinal = max(self._floor.ordinal, floor)
+        return floor
+
+    def _rise(self) -> None:
+        if self.follows_floor and self.ordinal <= self._floor.ordinal:
+            self.ordinal = self._floor.ordinal + 1
+
+
+def _wait_for_each(*lists: list[PendingOperation]) -> None:
+    wait_for_all(itertools.chain(*lists))

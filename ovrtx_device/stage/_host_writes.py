@@ -1,0 +1,138 @@
+"""Writing values that lie on the host, in the type that the stage has for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ovrtx_device._core.errors import run_all
+from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device.stage._adapter import has_code
+from ovrtx_device.stage._attributes import (
+    RESET_XFORM_STACK,
+    USUAL_TYPES,
+    XFORM,
+    XFORM_OP_ADVICE,
+    is_xform_op,
+    require_name,
+    semantic_value,
+    warn_if_misspelled,
+)
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._prims import Prims, as_texts
+from ovrtx_device.stage._tensors import ValueType, describe_host
+from ovrtx_device.stage._values import encode, is_list, on_host, possible_types
+
+_MOST_SELECTIONS = 32
+
+
+@dataclasses.dataclass
+class _Selection:
+    """A list of prims that was set lately, and what the stage has said about it."""
+
+    prims: Prims
+    types: dict[str, ValueType] = dataclasses.field(default_factory=dict)
+    existed_at: int | None = None
+
+
+class HostWriter:
+    """The inside of ``StageWriter.set``. Each question to the stage waits for it, so the answers are kept."""
+
+    def __init__(self, frames: Frames) -> None:
+        self._frames = frames
+        self._selections: dict[tuple[str, ...], _Selection] = {}  # the last used comes last
+
+    def set(self, paths: Iterable[str], attribute: str, values: Any, *, is_each: bool) -> None:
+        require_name(attribute)
+        if is_xform_op(attribute):
+            raise ValueError(f"Setting {attribute!r} would move nothing: {XFORM_OP_ADVICE}")
+        selection = self._select(as_texts(paths))
+        prims = selection.prims
+        values = _one_each(on_host(values), len(prims)) if is_each else [on_host(values)]
+        if not len(prims):
+            return
+        if self._frames.can_ask and selection.existed_at != self._frames.ordinal:
+            prims.require_existing()
+            selection.existed_at = self._frames.ordinal
+
+        remembered = selection.types.get(attribute)
+        if remembered is not None and self._try_write(prims, attribute, values, remembered):
+            return
+        *guesses, last = self._types_to_try(prims, attribute, values, remembered)
+        stored = next((guess for guess in guesses if self._try_write(prims, attribute, values, guess)), None)
+        if stored is None:
+            write_host_values(self._frames, prims, attribute, values, last)
+        selection.types[attribute] = stored or last
+
+    def close(self) -> None:
+        selections, self._selections = self._selections, {}
+        run_all(selection.prims.close for selection in selections.values())
+
+    def _select(self, paths: tuple[str, ...]) -> _Selection:
+        selection = self._selections.pop(paths, None) or _Selection(Prims.open(self._frames.stage, paths))
+        self._selections[paths] = selection
+        if len(self._selections) > _MOST_SELECTIONS:
+            for operation in self._frames.pending_operations():  # one of them may use the query that is about to go
+                operation.wait_without_raising()
+            self._selections.pop(next(iter(self._selections))).prims.close()
+        return selection
+
+    def _types_to_try(self, prims: Prims, attribute: str, values: Any, remembered: ValueType | None) -> list[ValueType]:
+        """In order. If none of them fits, the error is that of the last."""
+        usual = USUAL_TYPES.get(attribute)
+        if attribute in (XFORM, RESET_XFORM_STACK):
+            return [USUAL_TYPES[attribute]]
+        stored = prims.stored_types(attribute) if self._frames.can_ask else set()
+        if stored is None:  # unsealed, as in a new clone: only ovstage's refusal of a write tells that a type is wrong
+            known = remembered or usual
+            guesses = [known] if known else possible_types(values)
+            return [*guesses, guesses[0]]
+        if not stored:
+            if self._frames.can_ask:
+                warn_if_misspelled(prims, attribute)
+            return [usual or possible_types(values)[0]]
+        if len(stored) > 1:  # numbers may differ in their role alone, which a write need not name
+            stored = {one if one.is_text else one._replace(semantic="NONE") for one in stored}
+        if len(stored) > 1:
+            kinds = " and as ".join(sorted(map(str, stored)))
+            raise TypeError(
+                f"These prims hold {attribute!r} as {kinds}. Set the prims of each type in a call of their own."
+            )
+        return list(stored)
+
+    def _try_write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> bool:
+        """Write the values, unless they do not fit this type or the stage has another."""
+        try:
+            write_host_values(self._frames, prims, attribute, values, guess)
+        except (TypeError, ValueError):
+            return False
+        return True
+
+
+def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any, stored: ValueType) -> PendingOperation:
+    """Start a write of copies of ``values``, which hold one value for all the prims or one for each."""
+    rows = encode(values, attribute, stored, prims.dictionary)
+    if isinstance(rows, list) and len({len(row) for row in rows}) > 1:
+        tensors = [describe_host(row, stored) for row in rows]
+    else:  # ovstage cuts one tensor into equal rows by itself
+        tensors = describe_host(np.repeat(rows, len(prims) // len(rows), axis=0), stored)
+    options = {"is_array": stored.is_array, "semantic": semantic_value(stored.semantic)}
+    try:
+        return frames.write_from_host(prims.query, attribute, tensors, options)
+    except RuntimeError as error:
+        if has_code(error, "INVALID_ARGUMENT"):
+            raise TypeError(f"The stage does not take {attribute!r} as {stored} for these prims: {error}") from error
+        raise
+
+
+def _one_each(each: Any, count: int) -> Any:
+    if not is_list(each):
+        raise TypeError(f"Expected each= to list one value for each prim, found {reprlib.repr(each)}.")
+    values = each if isinstance(each, np.ndarray) else list(map(on_host, each))
+    if len(values) != count:
+        raise ValueError(f"Expected each= to have one value for each of the {count} prims, found {len(values)}.")
+    return values

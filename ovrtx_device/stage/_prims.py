@@ -1,0 +1,201 @@
+"""Some prims of a stage: their checked paths, their handles in ovstage, and what the stage holds for them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import difflib
+import functools
+import re
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ovrtx_device._core.errors import clean_up_after, close_after, run_all
+from ovrtx_device.stage._adapter import (
+    LATEST,
+    answers_questions,
+    has_code,
+    import_ovstage,
+    make_path_list,
+    raw_id,
+    token_text,
+    unless_destroyed,
+    wait_until_idle,
+)
+from ovrtx_device.stage._columns import Column, read_columns
+from ovrtx_device.stage._tensors import ValueType
+
+_PLAIN_PATHS = re.compile(r"(?:(?:/[A-Za-z_]\w*+)++\n)*+", re.ASCII)
+_lock = threading.RLock()
+_open: weakref.WeakValueDictionary[tuple[int, tuple[Any, ...]], Prims] = weakref.WeakValueDictionary()
+
+
+class Prims:
+    """A query for a list of paths. ovstage takes microseconds a path to make one, so all users of a list share it."""
+
+    def __init__(self, stage: Any, paths: tuple[str, ...]) -> None:
+        self.stage, self.paths = stage, paths
+        self._users = 0
+        self._releases: list[Callable[[], object]] = []
+        self._list_in_our_order: object = None
+        try:
+            self.dictionary = dictionary = import_ovstage().PathDictionary(stage)
+            self._releases.append(dictionary.destroy)
+            self._path_list = path_list = make_path_list(dictionary, paths)
+            self._releases.append(lambda: dictionary.destroy_path_list(path_list))
+            self.query = query = stage.query_from_path_list(path_list)
+            self._releases.append(lambda: query.release().wait())
+        except BaseException as error:
+            clean_up_after(error, self.close)
+            raise
+
+    @classmethod
+    def open(cls, stage: Any, paths: Iterable[str]) -> Prims:
+        """Check ``paths``, and return their query. Call ``close`` once for each call of this."""
+        texts = as_texts(paths)
+        with _lock:
+            prims = _open.get((id(stage), texts))
+            if prims is None:
+                _check_paths(texts)
+                prims = _open[id(stage), texts] = cls(stage, texts)
+            prims._users += 1
+            return prims
+
+    def close(self) -> None:
+        with _lock:
+            self._users -= 1
+            if self._users > 0:
+                return
+            _open.pop((id(self.stage), self.paths), None)
+            releases, self._releases = self._releases[::-1], []
+        run_all(functools.partial(unless_destroyed, release) for release in releases)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        close_after(error, self.close)
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    @contextlib.contextmanager
+    def read(self, attribute: str, ordinal: int = LATEST, **options: Any) -> Iterator[list[Column]]:
+        """Blocks until the stage has run what is queued."""
+        if not self.paths:
+            yield []
+            return
+        wait_until_idle(self.stage)
+        with read_columns(self.stage, self.query, self.dictionary.intern_token(attribute), ordinal, **options) as found:
+            yield found
+
+    def positions(self, column: Column) -> NDArray[Any]:
+        """Where the prims of a column are in ``paths``. It counts them in a list of its own, usually a copy of ours."""
+        if column.prim_list not in (self._path_list, self._list_in_our_order):
+            theirs, ours = map(self.dictionary.get_paths, (column.prim_list, self._path_list))
+            if theirs != ours:
+                position = {path: index for index, path in enumerate(ours)}
+                return np.array([position[theirs[index]] for index in column.prims()])
+            self._list_in_our_order = column.prim_list
+        return column.prims()
+
+    def absent_from(self, columns: list[Column]) -> list[str]:
+        if len(columns) == 1 and len(columns[0]) == len(self):
+            return []
+        absent = np.ones(len(self), bool)
+        for column in columns:
+            absent[self.positions(column)] = False
+        return [self.paths[index] for index in np.flatnonzero(absent)]
+
+    def require_existing(self, advice: str = "Check the path, and load the scene first.") -> None:
+        if missing := self._missing():
+            raise ValueError(
+                f"Expected the stage to have every prim, found {len(missing)} of {len(self)} missing, the first of "
+                f"them {missing[0]!r}. {advice}"
+            )
+
+    def stored_types(self, attribute: str) -> set[ValueType] | None:
+        """Each type that these prims hold ``attribute`` as; ``None`` if it is unsealed, and so cannot be read."""
+        try:
+            with self.read(attribute) as columns:
+                return {column.value_type() for column in columns}
+        except RuntimeError as error:
+            if has_code(error, "WRITE_FLOOR_VIOLATION"):
+                return None
+            raise
+
+    def near_name(self, attribute: str, usual: Iterable[str]) -> str | None:
+        """The attribute of these prims, or out of ``usual``, that ``attribute`` looks like a misspelling of."""
+        with self.stage.query_from_path_list(self._path_list) as query:  # a query keeps the first list that it gave
+            names = {token_text(self.dictionary, raw_id(token)) for token in query.result().attributes}
+        names.update(usual)
+        likeness, name = max((_likeness(attribute, name), name) for name in names)
+        return name if likeness >= 0.8 and attribute not in names else None
+
+    def _missing(self) -> list[str]:
+        """The prims that the stage lacks, sealed or not.
+
+        A removed prim that was ever written keeps its ``usd-path`` for a query that names it, though not for a query of
+        the whole stage. That takes longer, so first look for an attribute that every drawable prim has.
+        """
+        if not hasattr(self.stage.__class__, "query") or not answers_questions(self.stage):  # a test's stand-in
+            with self.read("usd-path") as columns:
+                return self.absent_from(columns)
+        try:
+            with self.read("purpose") as columns:
+                if not self.absent_from(columns):
+                    return []
+        except RuntimeError as error:
+            if not has_code(error, "WRITE_FLOOR_VIOLATION"):  # as for a clone that is not sealed yet
+                raise
+        with self.stage.query() as everything:
+            everything.wait()
+            with read_columns(self.stage, everything, self.dictionary.intern_token("usd-path")) as columns:
+                present = np.concatenate([np.empty((0, 1), np.uint64), *(column.host_values() for column in columns)])
+        ours = np.array([raw_id(path) for path in self.dictionary.get_paths(self._path_list)], np.uint64)
+        return [self.paths[index] for index in np.flatnonzero(~np.isin(ours, present))]
+
+
+def as_texts(paths: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(paths, str) or not isinstance(paths, Iterable):
+        raise TypeError(f"Expected a list of prim paths, found {paths!r}. For one prim, pass [path].")
+    if isinstance(paths, set | frozenset):
+        raise TypeError("Expected the prim paths in the order of your data, found a set, which has none. Pass a list.")
+    return tuple(map(str, paths))  # an Sdf.Path will do
+
+
+def is_prim_path(text: str) -> bool:
+    return text.startswith("/") and all(map(str.isidentifier, text[1:].split("/")))
+
+
+def _check_paths(texts: tuple[str, ...]) -> None:
+    """ovstage takes relative and property paths without a word, and its refusals do not name the path."""
+    lines = "\n".join((*texts, ""))
+    if not _PLAIN_PATHS.fullmatch(lines) or lines.count("\n") != len(texts):  # the quick check knows only ASCII
+        for index, text in enumerate(texts):
+            if not is_prim_path(text):
+                raise ValueError(
+                    f"Expected an absolute prim path such as '/World/env_0/Cube', found {text!r} at index {index}. "
+                    "Each name is made of letters, digits and underscores, and does not start with a digit."
+                )
+    if len(set(texts)) != len(texts):
+        text, times = collections.Counter(texts).most_common(1)[0]
+        raise ValueError(
+            f"Expected each prim path once, found {text!r} {times} times. Drop the repeats and their data."
+        )
+
+
+def _likeness(typed: str, name: str) -> float:
+    """From 0 to 1. Names that differ in a number, or in having another namespace, are taken to be meant that way."""
+    if re.sub(r"[\d_]+$", "", typed) == re.sub(r"[\d_]+$", "", name):
+        return 0.0
+    (typed_space, _, typed_end), (space, _, end) = (text.strip().casefold().rpartition(":") for text in (typed, name))
+    if typed_end == end and not typed_space:
+        return 0.9 if space else 1.0
+    spaces = difflib.SequenceMatcher(None, typed_space, space).quick_ratio()  # which ignores the order of letters
+    return min(spaces, difflib.SequenceMatcher(None, typed_end, end).ratio())

@@ -1,0 +1,246 @@
+"""Frames: binding attributes, and sealing what was written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
+
+import warp as wp
+
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.errors import BusyError, ClosedError, clean_up_after, close_after, run_all
+from ovrtx_device._core.rows import whole_number
+from ovrtx_device._core.versions import warn_about_imported_versions
+from ovrtx_device.stage._adapter import LATEST, import_ovstage
+from ovrtx_device.stage._binding import StageBinding, make_binding
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._host_writes import HostWriter
+from ovrtx_device.stage._poses import PoseBinding, make_pose_binding
+from ovrtx_device.stage._prims import Prims
+
+_Binding = TypeVar("_Binding")
+
+
+def stage_config(device: wp.Device) -> Any:
+    """The ``ovstage.StageConfig`` that commits fastest from ``device``: on a GPU, world matrices are computed there.
+
+    ovstage keeps one configuration for the whole process, so give every stage the same.
+
+    Raises:
+        TypeError: ``device`` is not a resolved Warp device.
+
+    Example:
+        >>> import ovstage
+        >>> from ovrtx_device import resolve_device
+        >>> from ovrtx_device.stage import stage_config
+        >>> ovstage.Stage("scene", stage_config(resolve_device("cpu"))).destroy()
+    """
+    is_cuda, ovstage = adapt(device).is_cuda, import_ovstage()
+    if not is_cuda:
+        return ovstage.StageConfig()  # the CPU model, unless a live stage has chosen already
+    model = ovstage.HierarchyComputationModel.GPU_INCREMENTAL
+    return ovstage.StageConfig(runtime_default_hierarchy_computation_model=model)
+
+
+class StageWriter:
+    """Writes frames from ``device`` into an ``ovstage.Stage``, which stays yours. A context manager.
+
+    Args:
+        stage: The stage. Close the writer before you destroy it.
+        device: The resolved Warp device.
+        ordinal: The ordinal of the first frame, if your application owns the ordinals. It must be above the stage's
+            write floor. By default the writer stays above the floor, whoever moves it.
+
+    Raises:
+        TypeError: ``stage`` is no stage, or ``device`` is not resolved.
+
+    Example:
+        >>> import ovstage, warp as wp
+        >>> from ovrtx_device import resolve_device, write_attribute_from_warp
+        >>> from ovrtx_device.stage import StageWriter, read_attribute
+        >>> device = resolve_device("cpu")
+        >>> with ovstage.Stage("scene") as stage, StageWriter(stage, device) as writer:
+        ...     _ = ovstage.population.open_usd_from_string(stage, '#usda 1.0\\ndef Cube "Box" {}', writer.ordinal)
+        ...     box, size = writer.bind_poses(["/Box"]), writer.bind(["/Box"], "size", wp.float64)
+        ...     box.write(wp.array([[1, 2, 3, 0, 0, 0, 1]], dtype=wp.transform, device=device))
+        ...     write_attribute_from_warp(size, wp.ones(1, wp.float64, device), device)
+        ...     writer.set(["/Box"], "primvars:displayColor", (1, 0, 0))
+        ...     writer.commit()
+        ...     read_attribute(stage, ["/Box"], "omni:fabric:worldMatrix", device).numpy()[0, 3].tolist()
+        1
+        [1.0, 2.0, 3.0, 1.0]
+    """
+
+    def __init__(self, stage: Any, device: wp.Device, ordinal: int | None = None) -> None:
+        adapter = adapt(device)
+        if not hasattr(stage, "write_attribute"):
+            raise TypeError(f"Expected an ovstage.Stage, found {type(stage).__name__}.")
+        warn_about_imported_versions()
+        self._frames = frames = Frames(stage, adapter)
+        self._host_writer = HostWriter(frames)
+        self._device, self._lock, self._closed = device, frames.lock, False
+        if ordinal is not None:
+            self.ordinal = ordinal
+
+    @property
+    def ordinal(self) -> int:
+        """The ordinal that writes get now, and the one to load or edit the scene at.
+
+        A writer that follows the write floor asks the stage for it, which waits for what is queued there. Set this in
+        each frame if your application owns the ordinals: the writer then stops following the floor.
+        """
+        with self._lock:
+            if self._closed or self._frames.adapter.is_capturing:
+                return self._frames.ordinal
+            return self._frames.open_ordinal()
+
+    @ordinal.setter
+    def ordinal(self, ordinal: int) -> None:
+        with self._lock:
+            self._frames.ordinal = whole_number(ordinal, "the ordinal", most=LATEST - 1)
+            self._frames.follows_floor = False
+
+    def bind(
+        self,
+        paths: Iterable[str],
+        attribute: str,
+        dtype: Any,
+        sizes: Iterable[int] | None = None,
+        *,
+        semantic: int | str | None = None,
+        slots: int = 2,
+        must_exist: bool = False,
+    ) -> StageBinding:
+        """Bind one attribute of some prims, for ``map_attribute_for_warp_writes`` or ``write_attribute_from_warp``.
+
+        Allocates the binding's buffers on the writer's device. They live until the binding or the writer is closed.
+        The first write creates any prim or attribute that the stage lacks. Blocks to compare the attribute with what
+        the stage holds, and warns of one that would have no effect, such as a misspelled name.
+
+        Args:
+            paths: Absolute prim paths, each once, in the order of your data.
+            attribute: Its name, such as ``"omni:xform"``.
+            dtype: The Warp type of one value: ``wp.mat44d`` for transforms, ``wp.vec3f`` for points.
+            sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
+            semantic: An ``ovstage.AttributeSemantic`` or its name. By default it follows from the attribute's name.
+            slots: How many buffers to rotate.
+            must_exist: Refuse a path that the stage does not have, now and at each write. That catches a mistyped or
+                removed prim, but each write then waits for the ones before it.
+
+        Raises:
+            TypeError: ovstage cannot store ``dtype``, or the stage holds the attribute as another type.
+            ValueError: A path is not a prim path, is repeated, or with ``must_exist`` is missing.
+            ClosedError: The writer is closed.
+        """
+        return self._bind(paths, make_binding, attribute, dtype, sizes, semantic, slots, must_exist)
+
+    def bind_poses(self, paths: Iterable[str], *, indices: Any = None, scales: Any = None) -> PoseBinding:
+        """Bind the transforms of some prims to a simulator's world poses, which the result's ``write`` publishes.
+
+        The first write also resets the prims' transform stack, so that their parents no longer move them. ``indices``
+        and ``scales`` are copied now, from the host or a GPU. Blocks to read the stage.
+
+        Args:
+            paths: Absolute paths of prims that the stage has, each once.
+            indices: For each prim, the index of its pose. By default, the prim's own index in ``paths``.
+            scales: One number for all, or one or three for each prim. By default, the world scale that each has now.
+
+        Raises:
+            ValueError: A prim is missing, an index is negative, or the lengths do not agree.
+            RuntimeError: The scales cannot be read, because the prims were cloned in the open frame. Commit first.
+            ClosedError: The writer is closed.
+        """
+        return self._bind(paths, make_pose_binding, indices, scales)
+
+    def set(self, paths: Iterable[str], attribute: str, value: Any = None, *, each: Any = None) -> None:
+        """Write values from the host in the open frame, on any writer: for set-up and occasional changes.
+
+        The values are copied, and converted to the type that the stage has for the attribute. It does not wait for the
+        write. It waits for the stage once a frame for each list of paths, to check that the prims are there.
+
+        Args:
+            paths: Absolute paths of prims that the stage has, each once.
+            attribute: Its name, such as ``"visibility"`` or ``"focalLength"``.
+            value: One value for all the prims: a number, a bool, a tuple, an array, a token, a string, an asset path,
+                or the paths of a relationship's targets.
+            each: In place of ``value``, a list with one value for each prim.
+
+        Raises:
+            TypeError: A value is of the wrong kind, such as text for a number. Nothing is written.
+            ValueError: A prim is missing, or a value does not fit the type or is not allowed. Nothing is written.
+            ClosedError: The writer is closed.
+        """
+        if (value is None) == (each is None):
+            raise TypeError("set needs either one value for all the prims, or each= with one value for each.")
+        with self._lock:
+            self._require_open()
+            self._host_writer.set(paths, attribute, each if value is None else value, is_each=value is None)
+
+    def commit(self, *, wait: bool = True) -> int:
+        """Seal the frame, and return its ordinal for ``renderer.step(..., ordinal=)``.
+
+        If someone else has sealed the ordinal, a writer that follows the floor seals a higher one, and any other warns.
+
+        Args:
+            wait: Block until the stage holds the frame. ``False`` waits only for the frame before, so that ovstage
+                works while you do. Call ``flush`` before you render or read such a frame.
+
+        Raises:
+            RuntimeError: A write failed, in this frame or in an earlier one that was not waited for. This frame is
+                then still open: write again what is missing, and commit again.
+            BusyError: A binding is still mapped.
+        """
+        with self._lock:
+            self._require_idle()
+            return self._frames.commit(wait)
+
+    def flush(self) -> None:
+        """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing."""
+        with self._lock:
+            self._require_idle()
+            self._frames.flush()
+
+    def close(self) -> None:
+        """Wait for everything in flight and close every binding. Seals nothing, and can be repeated.
+
+        Raises:
+            RuntimeError: A write or a commit failed and nothing has reported it yet. Everything is released anyway.
+        """
+        with self._lock:
+            if not self._closed:
+                self._frames.adapter.begin_hand_off()
+            self._closed = True
+            waits = [operation.wait for operation in self._frames.pending_operations()]
+            run_all([*waits, *(ring.close for ring in self._frames.rings), self._host_writer.close])
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        close_after(error, self.close)
+
+    def __repr__(self) -> str:
+        return f"<StageWriter on {self._device}, {'closed' if self._closed else f'at ordinal {self._frames.ordinal}'}>"
+
+    def _bind(self, paths: Iterable[str], make: Callable[..., _Binding], *arguments: Any) -> _Binding:
+        with self._lock:
+            self._require_open()
+            prims = Prims.open(self._frames.stage, paths)
+            try:
+                return make(self._frames, prims, *arguments)
+            except BaseException as error:
+                clean_up_after(error, prims.close)
+                raise
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ClosedError("This StageWriter is closed. Make a new one.")
+        self._frames.adapter.begin_hand_off()
+
+    def _require_idle(self) -> None:
+        self._require_open()
+        for ring in self._frames.rings:
+            if ring.is_mapped:
+                raise BusyError(
+                    f"The binding of {ring} is still mapped, here or in another thread. Leave its `with` block first."
+                )

@@ -1,0 +1,167 @@
+"""``checked_gpus``: the public face of the checker, and the two ways in which a whole program is watched."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import warp as wp
+
+from ovrtx_device.gpus._survey import describe_failure, survey
+from ovrtx_device.testing._checker.cuda import Cuda
+from ovrtx_device.testing._checker.imports import when_imported
+from ovrtx_device.testing._checker.report import Report
+from ovrtx_device.testing._checker.watcher import GpuWatcher
+from ovrtx_device.testing._doubles.api import ovrtx_doubles
+from ovrtx_device.testing._layer.ovrtx import watch_ovrtx
+from ovrtx_device.testing._layer.ovstage import watch_ovstage
+from ovrtx_device.testing._layer.patching import Patches
+from ovrtx_device.testing._ordering.tracker import running_tracker
+from ovrtx_device.testing._ordering.watcher import running_watcher, watchers
+from ovrtx_device.testing._simulation.api import simulated_gpus
+
+_TESTED = {"warp": ((1, 17), (1, 20)), "torch": ((2, 11), (2, 13))}
+
+
+@contextlib.contextmanager
+def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
+    """Watch the work that the block does on the real GPUs, and raise at its end if any of it was at fault.
+
+    It sees Warp, torch, ovstage and ovrtx, and adds no waits. It yields a dictionary, which it fills on exit with the
+    report that ``ovrtx-device check --json`` writes.
+
+    Args:
+        accept: Known findings to let pass, each named by one of its lines: ``"viewer.py:120"``, or words in that line.
+
+    Raises:
+        SimulationError: Work was on the wrong device, out of order, or on memory that was gone. It is the first
+            finding, with the others as notes. If the block raises, they all become notes on its exception.
+        RuntimeError: There is no GPU, a simulation or another check is running, or the checker itself failed.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device.testing import checked_gpus, simulated_gpus
+        >>> with checked_gpus() if wp.is_cuda_available() else simulated_gpus():
+        ...     wp.zeros(4, device="cuda:0").fill_(1.0)
+    """
+    report, result = Report(accept), dict[str, Any]()
+    if running_tracker() is not None:
+        raise RuntimeError("checked_gpus() watches real GPUs. Inside simulated_gpus() the work is checked already.")
+    if not wp.is_cuda_available():
+        raise RuntimeError("checked_gpus() needs a GPU, and Warp finds none. Without one, use simulated_gpus().")
+    try:
+        with watching(report):
+            yield result
+    except BaseException as error:
+        _add_notes(error, [*report.findings, *filter(None, [report.fault])])
+        raise
+    finally:
+        result.update(report.as_json())
+    if report.findings:
+        first, *others = report.findings
+        raise _add_notes(first.error, [*others, report.summary()])
+    if report.fault:
+        raise RuntimeError(report.fault)
+
+
+def why_there_is_no_gpu() -> str | None:
+    """Asks in a child process, so that the program can still choose its GPUs before CUDA starts in this one."""
+    listing = survey(["cuda"])["cuda"]
+    if listing.entries:
+        return None
+    return "CUDA shows this process no GPU." if listing.status == "ok" else describe_failure("cuda", listing)
+
+
+@contextlib.contextmanager
+def watching(report: Report, cuda: Cuda | None = None) -> Iterator[None]:
+    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing."""
+    if running_watcher() is not None:
+        raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
+    watcher = GpuWatcher(report, cuda or Cuda())
+    watchers.append(watcher)
+    try:
+        with Patches() as patches:
+            watcher.tell(_hook_libraries, patches, watcher)
+            yield
+            watcher.tell(watcher.tracker.report_left_open)
+    finally:
+        report.is_watching = False
+        report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
+        watchers.remove(watcher)
+
+
+@contextlib.contextmanager
+def simulating(report: Report, count: int) -> Iterator[None]:
+    """Tell ``report`` of all that happens on ``count`` simulated GPUs, with the ovrtx double in place."""
+    with simulated_gpus(count):
+        tracker = running_tracker()
+        assert tracker is not None
+        tracker.findings.listener = report.hear
+        try:
+            with ovrtx_doubles(real_ovstage=importlib.util.find_spec("ovstage") is not None):
+                yield
+        finally:
+            report.watched["simulated operations"] = tracker.operations
+
+
+def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
+    # Imported here, so that a change in a library's internals cannot break the import of this package.
+    from ovrtx_device.testing._checker.warp_hooks import watch_warp
+    from ovrtx_device.testing._doubles.ovrtx.module import ovrtx as ovrtx_double
+
+    report, owner, simulation = watcher.report, threading.current_thread(), running_tracker()
+
+    def current_watcher() -> GpuWatcher | None:
+        """A simulation inside the check has GPUs of its own, and checks them itself."""
+        return watcher if report.is_watching and running_tracker() is simulation else None
+
+    def on_torch(torch: ModuleType) -> None:
+        from ovrtx_device.testing._checker.torch_hooks import watch_torch
+
+        _note_untested_version(report, torch)
+        watch_torch(patches, watcher, owner)
+
+    def on_ovstage(ovstage: ModuleType) -> None:
+        if getattr(getattr(ovstage, "Stage", None), "__module__", "").startswith("ovstage"):  # no double or mock
+            watch_ovstage(patches, ovstage, current_watcher)
+
+    def on_ovrtx(ovrtx: ModuleType) -> None:
+        if ovrtx is not ovrtx_double:
+            watch_ovrtx(patches, ovrtx, current_watcher)
+
+    _note_untested_version(report, wp)
+    watch_warp(patches, watcher)
+    watch_ovrtx(patches, ovrtx_double, current_watcher)  # ovrtx_doubles() puts it in place with no import
+    for name, hook in (("torch", on_torch), ("ovstage", on_ovstage), ("ovrtx", on_ovrtx)):
+        when_imported(patches, name, functools.partial(watcher.tell, hook))
+
+
+def _note_untested_version(report: Report, module: ModuleType) -> None:
+    oldest, newest = _TESTED[module.__name__]
+    if not oldest <= tuple(int(part) for part in str(module.__version__).split(".")[:2]) <= newest:
+        span = " to ".join(".".join(map(str, end)) for end in (oldest, newest))
+        report.warn(f"The checker knows {module.__name__} {span}. With {module.__version__} it may miss some work.")
+
+
+def _stop_in_a_forked_child() -> None:
+    """It cannot use CUDA, and another of the parent's threads may have held the checker's lock."""
+    for watcher in watchers:
+        if isinstance(watcher, GpuWatcher):
+            watcher.report.is_watching = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_stop_in_a_forked_child)
+
+
+def _add_notes(error: BaseException, notes: list[object]) -> BaseException:
+    for note in notes:
+        error.add_note(str(note))
+    return error

@@ -1,0 +1,93 @@
+"""A CUDA graph: what its work touches, noted during the capture and checked again at each replay."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ovrtx_device.testing._ordering.accesses import Buffer, Use
+from ovrtx_device.testing._ordering.clocks import Event, Stream
+from ovrtx_device.testing._ordering.history import History
+from ovrtx_device.testing._ordering.reports import Findings, Site
+from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
+
+_Work = dict[object, tuple[Use, Buffer]]
+
+
+class _EventNode(NamedTuple):
+    """A record or a wait that reaches outside the graph."""
+
+    event: Event
+    records: bool
+
+
+class Graph:
+    """Races between its branches are found once, as it is captured. A replay is then one operation on its stream."""
+
+    def __init__(self, gpus: int, findings: Findings) -> None:
+        self.moving_copy: list[Use] = []
+        """The end of a copy that is pointed at another buffer before each replay."""
+        self._inside = Tracker(gpus, findings)
+        self._branches: dict[Stream, Stream] = {}
+        self._buffers_inside: dict[Buffer, Buffer] = {}
+        self._events_inside: dict[Event, Event] = {}
+        self._nodes: list[_Work | _EventNode] = []
+        self._replayed: list[RepeatedUses | _EventNode] = []
+        self._last_replay = Event(0)
+
+    def add_work(self, stream: Stream, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
+        if not self._nodes or isinstance(self._nodes[-1], _EventNode):
+            self._nodes.append({})
+        work, inside = self._nodes[-1], []
+        assert isinstance(work, dict)
+        for use, buffer in located:
+            by = f"{use.by}, captured at {site.file}:{site.line} and replayed"
+            work[buffer, use.view, use.reads, use.writes, use.atomic] = dataclasses.replace(use, by=by), buffer
+            if buffer not in self._buffers_inside:
+                self._buffers_inside[buffer] = dataclasses.replace(buffer, history=History())
+            inside.append((use, self._buffers_inside[buffer]))
+        self._inside.record(self._branch(stream), inside, site=site)
+
+    def add_child(self, child: Graph) -> None:
+        self._nodes += [node if isinstance(node, _EventNode) else dict(node) for node in child._nodes]
+
+    def record(self, event: Event, stream: Stream, external: bool) -> None:
+        self._inside.ordering.record(self._events_inside.setdefault(event, Event(stream.gpu)), self._branch(stream))
+        if external:
+            self._nodes.append(_EventNode(event, records=True))
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        if event in self._events_inside:
+            self._inside.ordering.wait(self._branch(stream), self._events_inside[event])
+        else:
+            self._nodes.append(_EventNode(event, records=False))
+
+    def end_capture(self) -> None:
+        self._buffers_inside.clear()
+        self._events_inside.clear()
+        self._replayed = [RepeatedUses([*node.values()]) if isinstance(node, dict) else node for node in self._nodes]
+
+    def replay(self, tracker: Tracker, stream: Stream, site: Site, graph_owned: weakref.WeakSet[Buffer]) -> None:
+        """``graph_owned`` holds what was allocated during a capture, which outlives the arrays that refer to it."""
+        ordering = tracker.ordering
+        ordering.wait(stream, self._last_replay)  # CUDA never runs one graph twice at once
+        for node in self._replayed:
+            if isinstance(node, RepeatedUses):
+                for use, buffer in node.located:
+                    if buffer.ended and buffer not in graph_owned:
+                        tracker.report_use_after_end(buffer, (f"used by {use.by} on {stream}", site))
+                tracker.repeat(stream, [node], site)
+            elif node.records:
+                ordering.record(node.event, stream)
+            else:
+                ordering.wait(stream, node.event)
+        if self.moving_copy:
+            tracker.record(stream, tracker.locate(stream, self.moving_copy, site), site=site)
+        ordering.record(self._last_replay, stream)
+
+    def _branch(self, stream: Stream) -> Stream:
+        if stream not in self._branches:
+            self._branches[stream] = Stream(stream.gpu, f"a graph's branch on {stream.name}", blocking=False)
+        return self._branches[stream]

@@ -1,0 +1,63 @@
+"""The few questions that the checker asks the CUDA driver. None of them waits, or changes anything."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import NamedTuple
+
+from ovrtx_device.gpus._drivers.cuda import call_driver, load_driver
+
+_NON_BLOCKING = 1
+_DEVICE_MEMORY = 2
+# CUpointer_attribute: memory type, is managed, device ordinal, range start, range size, buffer id
+_ATTRIBUTES = (ctypes.c_int * 6)(2, 8, 9, 11, 12, 7)
+
+
+class Allocation(NamedTuple):
+    address: int
+    size: int
+    gpu: int | None
+    """``None`` for pinned and managed memory, which every GPU may use."""
+    serial: int
+    """Never given to another allocation, unlike the address."""
+
+
+class StreamFacts(NamedTuple):
+    gpu: int
+    blocking: bool
+
+
+class Cuda:
+    """Use it from one thread at a time."""
+
+    def __init__(self) -> None:
+        self._answers = (ctypes.c_uint64 * len(_ATTRIBUTES))()
+        first = ctypes.addressof(self._answers)
+        self._pointers = (ctypes.c_void_p * len(_ATTRIBUTES))(*range(first, first + ctypes.sizeof(self._answers), 8))
+
+    def current_gpu(self) -> int:
+        """The GPU of this thread's context. With none, it is 0, which CUDA's runtime would bind."""
+        gpu = ctypes.c_int()
+        return 0 if load_driver().cuCtxGetDevice(ctypes.byref(gpu)) else gpu.value
+
+    def allocation_at(self, address: int) -> Allocation | None:
+        """``None`` for pageable memory, freed memory, and a graph's memory before its first launch."""
+        pointer = ctypes.c_uint64(address)
+        call_driver("cuPointerGetAttributes", len(_ATTRIBUTES), _ATTRIBUTES, self._pointers, pointer)
+        kind, managed, gpu, start, size, serial = self._answers[:]
+        return (
+            Allocation(start, size, gpu if kind == _DEVICE_MEMORY and not managed else None, serial) if kind else None
+        )
+
+    def stream_facts(self, handle: int) -> StreamFacts | None:
+        """``None`` for a stream that is capturing, because asking about it would end the capture with an error."""
+        stream, capturing, flags, context = ctypes.c_void_p(handle), ctypes.c_int(), ctypes.c_uint(), ctypes.c_void_p()
+        if load_driver().cuStreamIsCapturing(stream, ctypes.byref(capturing)) or capturing.value:
+            return None
+        call_driver("cuStreamGetFlags", stream, ctypes.byref(flags))
+        call_driver("cuStreamGetCtx", stream, ctypes.byref(context))
+        call_driver("cuCtxPushCurrent_v2", context)
+        try:
+            return StreamFacts(self.current_gpu(), not flags.value & _NON_BLOCKING)
+        finally:
+            call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))

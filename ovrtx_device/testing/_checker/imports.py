@@ -1,0 +1,55 @@
+"""Hooking a library when the program imports it. Importing it first could change what the program gets."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from ovrtx_device.testing._layer.patching import Patches
+
+
+def when_imported(patches: Patches, name: str, hook: Callable[[ModuleType], object]) -> None:
+    """Call ``hook`` with the module now if it is imported, and otherwise when it is, until ``patches`` are undone."""
+    if module := sys.modules.get(name):
+        hook(module)
+    finder = _Finder(name, hook)  # also then, since that one may be a double with the real library still to come
+    sys.meta_path.insert(0, finder)
+    patches.callback(finder.remove)
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, hook: Callable[[ModuleType], object]) -> None:
+        self._name, self._hook, self._searching = name, hook, False
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if name != self._name or self._searching or name in sys.modules:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None:
+            spec.loader = _Loader(spec.loader, self._hook)  # type: ignore[assignment]
+        return spec
+
+    def remove(self) -> None:
+        sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
+
+
+class _Loader:
+    def __init__(self, loader: Any, hook: Callable[[ModuleType], object]) -> None:
+        self._loader, self._hook = loader, hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._hook(module)

@@ -1,0 +1,244 @@
+"""The real GPUs as the ordering code sees them. The hooks in Warp, torch, ovstage and ovrtx all report here."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import TracebackType
+from typing import Any
+
+from ovrtx_device.testing._checker.captures import Graph
+from ovrtx_device.testing._checker.cuda import Cuda, StreamFacts
+from ovrtx_device.testing._checker.memory import RealBuffers
+from ovrtx_device.testing._checker.report import Report
+from ovrtx_device.testing._ordering.accesses import Buffer, Use
+from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
+from ovrtx_device.testing._ordering.reports import Findings, Site, user_site
+from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
+
+_MOST_GPUS = 64
+_PER_THREAD_STREAM = 2
+
+
+class _Guard:
+    """Lets one thread at a time do bookkeeping, and keeps an exception in it away from the program.
+
+    The garbage collector is held off meanwhile, because a finalizer that frees an array would report in the middle.
+    """
+
+    def __init__(self, report: Report) -> None:
+        self._report, self._lock = report, threading.RLock()
+        self._collecting: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._collecting.append(gc.isenabled())
+        gc.disable()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        try:
+            if isinstance(error, Exception):
+                self._report.give_up(error)
+        finally:
+            if self._collecting.pop():
+                gc.enable()
+            self._lock.release()
+        return isinstance(error, Exception)
+
+
+class _ThisThread(threading.local):
+    in_library = False
+
+
+class GpuWatcher:
+    """Call its methods through ``tell``, or inside ``guarded()``."""
+
+    def __init__(self, report: Report, cuda: Cuda) -> None:
+        self.report, self.cuda = report, cuda
+        self.buffers = RealBuffers(cuda)
+        self.tracker = Tracker(_MOST_GPUS, Findings("check"), self.buffers)
+        self.tracker.findings.listener = report.hear
+        self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
+        self._ordering, self._guard, self._thread = self.tracker.ordering, _Guard(report), _ThisThread()
+        self._streams: dict[object, Stream] = {}
+        self._guessed: set[int] = set()  # handles that were first met during a capture
+        self._events: dict[int, Event] = {}
+        self._captures: dict[Stream, Graph] = {}
+        self._captured_events: dict[Event, Graph] = {}
+        self._polled: weakref.WeakSet[Stream | Event] = weakref.WeakSet()
+
+    def guarded(self) -> _Guard:
+        return self._guard
+
+    def tell(self, note: Callable[..., Any], *args: Any) -> Any:
+        """Run some bookkeeping. It gives ``None`` once the check has stopped, for a fault or at its end."""
+        if self.report.is_watching:
+            with self._guard:
+                return note(*args)
+        return None
+
+    @contextlib.contextmanager
+    def library_call(self) -> Iterator[None]:
+        outer, self._thread.in_library = self._thread.in_library, True
+        try:
+            yield
+        finally:
+            self._thread.in_library = outer
+
+    @property
+    def in_library(self) -> bool:
+        return self._thread.in_library
+
+    def stream(self, handle: int | None, gpu: int | None = None) -> Stream:
+        if handle is None or handle <= _PER_THREAD_STREAM:
+            gpu = self.cuda.current_gpu() if gpu is None else gpu
+            if handle != _PER_THREAD_STREAM:
+                return self._ordering.default_streams[gpu]
+            key = (gpu, threading.get_ident())
+            return self._streams.get(key) or self._new_stream(key, StreamFacts(gpu, blocking=True))
+        stream = self._streams.get(handle)
+        if stream is None or (handle in self._guessed and not self._captures):
+            self._guessed.discard(handle)
+            if self._captures or (facts := self.cuda.stream_facts(handle)) is None:
+                self._guessed.add(handle)
+                facts = StreamFacts(self.cuda.current_gpu() if gpu is None else gpu, blocking=False)
+            if stream is None or facts != (stream.gpu, stream.blocking):
+                stream = self._new_stream(handle, facts)
+        return stream
+
+    def stream_created(self, handle: int, facts: StreamFacts) -> None:
+        self.stream_destroyed(handle)
+        self._new_stream(handle, facts)
+
+    def stream_destroyed(self, handle: int) -> None:
+        self._streams.pop(handle, None)
+        self._guessed.discard(handle)
+
+    def event(self, handle: int) -> Event:
+        return self._events.get(handle) or self._events.setdefault(handle, Event(0))
+
+    def event_destroyed(self, handle: int) -> None:
+        self._events.pop(handle, None)
+
+    def record(self, event: Event, stream: Stream, external: bool = False) -> None:
+        """An ``external`` record in a capture is made at each replay. Any other links two branches of the graph."""
+        if self.in_library:
+            return
+        self._polled.discard(event)
+        self._captured_events.pop(event, None)
+        if (graph := self._captures.get(stream)) is None:
+            self._ordering.record(event, stream)
+            return
+        graph.record(event, stream, external)
+        if not external:
+            self._captured_events[event] = graph
+
+    def wait(self, stream: Stream, event: Event) -> None:
+        if self.in_library:
+            return
+        self.report.watched["stream waits"] += 1
+        if event in self._captured_events:
+            self._captures.setdefault(stream, self._captured_events[event])  # the wait draws it into the capture
+        if (graph := self._captures.get(stream)) is None:
+            self._ordering.wait(stream, event)
+        else:
+            graph.wait(stream, event)
+
+    def finish(self, what: Stream | Event | int) -> None:
+        """The host has waited for a stream, an event or a whole GPU."""
+        if not self.in_library:
+            self.report.watched["host waits"] += 1
+            self.host_wait(self._queued(what))
+
+    def host_wait(self, clock: Clock) -> None:
+        self._ordering.host_wait(clock)
+
+    def poll(self, what: Stream | Event, is_finished: bool) -> bool:
+        """The answer that the program gets when it asks whether work is finished.
+
+        As on a simulated GPU, the first one is "not yet" unless the host has waited for that work. Otherwise a single
+        look would hide a race whenever the GPU was quick.
+        """
+        if self.in_library or self._ordering.host_has_seen(self._queued(what)):
+            return is_finished
+        if what not in self._polled:
+            self._polled.add(what)
+            return False
+        if is_finished:
+            self._polled.discard(what)
+            self.finish(what)
+        return is_finished
+
+    def allocated(self, address: int, size: int, gpu: int | None, pool_stream: Stream | None = None) -> Buffer:
+        captured = pool_stream in self._captures
+        buffer = self.tracker.allocated(address, size, gpu, None if captured or self.in_library else pool_stream)
+        if captured:
+            self.graph_owned.add(buffer)
+        return buffer
+
+    def freed(self, address: int, pooled: bool) -> None:
+        if (buffer := self.buffers.find(address)) is None or buffer.address != address:
+            return
+        if not buffer.is_indexed:  # it is older than the check
+            buffer.pooled = pooled
+        self.tracker.freed(buffer)
+        self.buffers.note_freed(buffer)
+
+    def adopt(self, address: int, size: int, gpu: int | None) -> None:
+        self.buffers.add_lent(address, size, gpu)
+
+    def locate(self, stream: Stream | None, uses: Sequence[Use], site: Site) -> list[tuple[Use, Buffer]]:
+        touched = [use for use in uses if use.reads or use.writes]
+        if stream in self._captures:  # the driver does not know the memory that a graph allocates until it runs
+            touched = [use for use in touched if not use.view.is_empty and self.buffers.find(use.view.address)]
+        return self.tracker.locate(stream, touched, site)
+
+    def repeat(self, stream: Stream, parts: Sequence[RepeatedUses], site: Site) -> None:
+        if graph := self._captures.get(stream):
+            graph.add_work(stream, [pair for part in parts for pair in part.located], site)
+        else:
+            self.tracker.repeat(stream, parts, site)
+
+    def work(self, what: str, stream: Stream | None, uses: Sequence[Use]) -> None:
+        """Note one operation of ``stream``, or of the host, and count it among ``what`` was watched."""
+        if self.in_library:
+            return
+        self.report.watched[what] += 1
+        site = user_site()
+        located = self.locate(stream, uses, site)
+        if stream is not None and (graph := self._captures.get(stream)):
+            graph.add_work(stream, located, site)
+        else:
+            self.tracker.record(stream, located, site=site)
+
+    def capture_on(self, stream: Stream) -> Graph | None:
+        return self._captures.get(stream)
+
+    def begin_capture(self, stream: Stream) -> Graph:
+        self.report.watched["graph captures"] += 1
+        graph = self._captures[stream] = Graph(_MOST_GPUS, self.tracker.findings)
+        return graph
+
+    def end_capture(self, graph: Graph) -> None:
+        graph.end_capture()
+        self._captures = {stream: other for stream, other in self._captures.items() if other is not graph}
+        self._captured_events = {event: other for event, other in self._captured_events.items() if other is not graph}
+
+    def replay(self, graph: Graph | None, stream: Stream) -> None:
+        if graph is None:
+            self.report.not_seen["graphs that were loaded, or captured before the check began"] += 1
+        elif not self.in_library:
+            self.report.watched["graph replays"] += 1
+            graph.replay(self.tracker, stream, user_site(), self.graph_owned)
+
+    def _new_stream(self, key: object, facts: StreamFacts) -> Stream:
+        self._streams[key] = self._ordering.new_stream(facts.gpu, blocking=facts.blocking)
+        return self._streams[key]
+
+    def _queued(self, what: Stream | Event | int) -> Clock:
+        if isinstance(what, int):
+            return self._ordering.queued_on_gpu(what)
+        return what.clock if isinstance(what, Event) else self._ordering.queued_on(what)

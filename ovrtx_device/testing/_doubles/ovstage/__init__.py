@@ -1,0 +1,1 @@
+"""The double of ovstage, for machines that do not have the real one."""

@@ -1,0 +1,1 @@
+"""GPUs that run on the CPU."""

@@ -1,0 +1,132 @@
+"""``simulated_gpus``: the public face of the simulation."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import warp as wp
+
+from ovrtx_device._core.device import release_device
+from ovrtx_device._device import resolve_device
+from ovrtx_device.testing._ordering.reports import SimulationError
+from ovrtx_device.testing._ordering.tracker import running
+from ovrtx_device.testing._simulation.ended import EndedDevice
+
+if TYPE_CHECKING:
+    from ovrtx_device.testing._simulation.driver import SimulatedDriver
+
+_MOST_GPUS = 64
+_running: list[SimulatedDriver] = []
+
+
+class SimulatedGpus:
+    """What ``simulated_gpus`` yields: the devices, and the two kinds of stream that Warp cannot make by itself."""
+
+    def __init__(self, driver: SimulatedDriver, devices: list[wp.Device]) -> None:
+        self._driver = driver
+        self.devices: tuple[wp.Device, ...] = tuple(devices)
+        """``cuda:0``, ``cuda:1`` and so on."""
+
+    def non_blocking_stream(self, device: object) -> wp.Stream:
+        """A new stream that the default stream does not wait for, like a wrapped ``torch.cuda.Stream()``."""
+        gpu = self._gpu(device)
+        return wp.Stream(gpu, cuda_stream=self._driver.create_stream(gpu.ordinal, blocking=False))
+
+    def default_stream(self, device: object) -> wp.Stream:
+        """The default stream with handle 0, as ``wp.stream_from_torch`` gives it for torch's default stream."""
+        return wp.Stream(self._gpu(device), cuda_stream=0)
+
+    def _gpu(self, device: object) -> wp.Device:
+        if self._driver not in _running:
+            raise RuntimeError("This simulation has ended. Make streams inside the simulated_gpus() block.")
+        gpu = resolve_device(device)
+        if not any(gpu is own for own in self.devices):
+            raise ValueError(f"Expected one of the simulated GPUs {list(self.devices)}, found {gpu}.")
+        return gpu
+
+
+def running_driver() -> SimulatedDriver | None:
+    return _running[0] if _running else None
+
+
+def has_ended(device: wp.Device) -> bool:
+    """Whether ``device`` was a GPU of a simulation that is over."""
+    return isinstance(device, EndedDevice)
+
+
+@contextlib.contextmanager
+def _real_garbage_set_aside() -> Iterator[None]:
+    """Keep the collector from finalizing a real GPU's objects, whose waits would reach the simulated driver.
+
+    A full collection beforehand would do too, but takes a good part of a second once torch has been imported.
+    """
+    if not any(gpu.has_context for gpu in wp.get_cuda_devices()):
+        yield
+        return
+    gc.collect(1)
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextlib.contextmanager
+def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
+    """Give Warp ``count`` simulated GPUs in place of any real ones, and check the work that is done on them.
+
+    Kernels run on the CPU, at once. ``cuda:0`` starts as the default device. On exit Warp is as it was, and the
+    arrays and streams of the simulated GPUs can no longer be used.
+
+    Raises:
+        SimulationError: Work was on the wrong device, out of order, on memory that was gone, or forbidden during a
+            graph capture; or a double's mapping or operation was left open. It is raised by the call at fault where
+            that is possible, and again on exit if it was caught.
+        NotModelledError: The program did something that cannot be simulated.
+        RuntimeError: Another simulation is running.
+
+    Example:
+        >>> import warp as wp
+        >>> from ovrtx_device.testing import simulated_gpus
+        >>> with simulated_gpus(2) as gpus:
+        ...     values = wp.full(3, 7, device="cuda:1")
+        ...     print(values.device, values.numpy())
+        cuda:1 [7 7 7]
+    """
+    if isinstance(count, bool) or not isinstance(count, int):
+        raise TypeError(f"Expected the number of GPUs as an int, found {count!r}.")
+    if not 1 <= count <= _MOST_GPUS:
+        raise ValueError(f"Expected from 1 to {_MOST_GPUS} GPUs, found {count}.")
+    if _running:
+        raise RuntimeError(
+            "There can be one simulation at a time, and one is running. Use it, or leave its block first."
+        )
+    # Imported here, so that a change in Warp's internals cannot break the import of the package.
+    from ovrtx_device.testing._simulation import warp_patches
+    from ovrtx_device.testing._simulation.driver import SimulatedDriver
+
+    driver = SimulatedDriver(count)
+    tracker = driver.tracker
+    _running.append(driver)
+    running.append(tracker)
+    try:
+        with _real_garbage_set_aside(), warp_patches.installed(driver) as devices:
+            try:
+                yield SimulatedGpus(driver, devices)
+                with contextlib.suppress(SimulationError):  # it is recorded, and raised below in its turn
+                    driver.memory.check_pinned()
+                tracker.report_left_open()
+            finally:
+                # Released before the devices end, since the collector may run a binding's finalizer at any moment.
+                # Kept until the verdict: freeing what the hand-offs keep alive would be reported as a fault.
+                _adapters = [release_device(device) for device in devices]
+    except BaseException as error:
+        tracker.findings.conclude(error)
+        raise
+    finally:
+        _running.clear()
+        running.remove(tracker)
+    tracker.findings.conclude(None)

@@ -1,0 +1,94 @@
+"""A captured graph: the work that was recorded, on which branch, and how it is replayed."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ovrtx_device.testing._ordering.accesses import Use
+from ovrtx_device.testing._ordering.clocks import Event, Ordering, Stream
+from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._simulation.memory import Memory
+
+
+@dataclass(eq=False)
+class Work:
+    """One piece of work for a stream. It may run at once, or each time that a graph is replayed."""
+
+    name: str
+    uses: Callable[[], Sequence[Use]]
+    run: Callable[[], object]
+    frozen: Callable[[], Mapping[str, object]] = dict
+    """What a capture freezes of it, such as pointers and numbers, by the words for them in a report."""
+
+
+@dataclass(eq=False)
+class Node:
+    work: Work
+    site: Site
+    bodies: Sequence[Graph] = ()
+
+
+@dataclass(eq=False)
+class Graph:
+    """Each stream that joined the capture is a branch. The first one replays on the stream that launches it."""
+
+    gpu: int
+    handle: int
+    ordering: Ordering
+    memory: Memory
+    nodes: list[Node] = field(default_factory=list)
+    allocations: list[tuple[Site, int, int]] = field(default_factory=list)
+    """Where each was made, its size and its address. The graph keeps them for as long as it lives."""
+    allows_conditions: bool = True
+    """False once it has a node that CUDA does not allow in the body of a conditional node."""
+    _steps: list[tuple[int, Callable[[Stream], object]]] = field(default_factory=list)
+    _branches: list[Stream] = field(default_factory=list)
+
+    def add_branch(self, gpu: int) -> int:
+        self._branches.append(Stream(gpu, f"graph branch #{len(self._branches) + 1}", blocking=False))
+        return len(self._branches)
+
+    def add_step(self, branch: int, step: Callable[[Stream], object]) -> None:
+        self._steps.append((branch, step))
+
+    def add_work(self, branch: int, work: Work) -> Node:
+        node = Node(work, user_site())
+        self.nodes.append(node)
+        self.add_step(branch, functools.partial(self._run, node))
+        return node
+
+    def add_bodies(self, branch: int, test: Work, bodies: Sequence[Graph], chosen: Callable[[], Graph | None]) -> None:
+        """Add a conditional node. After ``test`` has run, ``chosen`` gives each body to replay, and then ``None``."""
+        self.add_work(branch, test).bodies = bodies
+
+        def replay_bodies(stream: Stream) -> None:
+            while body := chosen():
+                body.replay(stream)
+
+        self.add_step(branch, replay_bodies)
+
+    def add_record(self, branch: int, event: Event) -> None:
+        self.add_step(branch, functools.partial(self.ordering.record, event))
+
+    def add_wait(self, branch: int, event: Event) -> None:
+        self.add_step(branch, lambda stream: self.ordering.wait(stream, event))
+
+    def replay(self, stream: Stream) -> None:
+        streams = [stream, *self._branches]
+        for branch, step in self._steps:
+            step(streams[branch])
+
+    def walk(self) -> Iterator[Node]:
+        """Every node in the order of capture, with those of conditional bodies."""
+        for node in self.nodes:
+            yield node
+            for body in node.bodies:
+                yield from body.walk()
+
+    def _run(self, node: Node, stream: Stream) -> None:
+        where = f"captured at {node.site.file}:{node.site.line} and replayed"
+        uses = [dataclasses.replace(use, by=f"{use.by.rstrip(',')}, {where}") for use in node.work.uses()]
+        self.memory.run(stream, uses, node.work.run)

@@ -1,0 +1,160 @@
+"""``wp.to_torch`` on a simulated GPU: a tensor over the same memory, whose operators are checked like kernels.
+
+torch's own CUDA streams cannot exist here, so the operators are work on the GPU's default stream, as torch's are.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import torch
+import warp as wp
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ovrtx_device.testing._ordering.accesses import Use, View
+from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._simulation.api import running_driver
+from ovrtx_device.testing._simulation.driver import SimulatedDriver
+from ovrtx_device.testing._simulation.graphs import Work
+
+_DLPACK_CUDA = 2
+
+
+def to_torch(real_to_torch: Any, array: wp.array, requires_grad: bool | None) -> torch.Tensor:
+    on_host = wp.array(ptr=array.ptr or 0, dtype=array.dtype, shape=array.shape, strides=array.strides, device="cpu")
+    tensor = SimulatedTensor(real_to_torch(on_host), array)
+    tensor.requires_grad = array.requires_grad if requires_grad is None else requires_grad
+    if tensor.requires_grad and array.requires_grad:
+        tensor.grad = to_torch(real_to_torch, array.grad, False)
+    return tensor
+
+
+class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
+    """To torch's C++ it is a tensor on the CPU. To Python, and so to ``wp.from_torch``, it is one on a GPU."""
+
+    plain: torch.Tensor
+    owner: wp.array
+    is_cuda, is_cpu = True, False
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, plain: torch.Tensor, owner: wp.array) -> SimulatedTensor:
+        tensor: SimulatedTensor = torch.Tensor._make_subclass(cls, plain)
+        tensor.plain, tensor.owner = plain, owner
+        return tensor
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cuda", self.owner.device.ordinal)
+
+    def get_device(self) -> int:
+        return int(self.owner.device.ordinal)
+
+    def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return _run(torch.ops.aten.clone.default, (self,), {}, to_host=True)
+
+    def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
+        if args and isinstance(args[0], SimulatedTensor):
+            device = args[0].device
+        if device is not None and device.type == "cpu":
+            return self.cpu().to(dtype=dtype)
+        if device is not None and device not in (self.device, torch.device("cuda")):
+            _driver().tracker.findings.not_modelled("moving a torch tensor to another GPU")
+        return super().to(dtype=dtype, copy=kwargs.get("copy", False))
+
+    def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return self if device is None else self.to(device)
+
+    def tolist(self) -> Any:
+        return self.cpu().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if not force:
+            raise TypeError(f"A tensor on {self.device} cannot be converted to NumPy. Call .cpu() first.")
+        return self.cpu().numpy()
+
+    def __dlpack_device__(self) -> tuple[Any, int]:
+        return _DLPACK_CUDA, self.get_device()
+
+    def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
+        """As torch does, make the consumer's stream wait for torch's own, unless that is -1."""
+        driver, gpu = _driver(), self.get_device()
+        if stream != -1:
+            driver.order(driver.stream(0, gpu), driver.stream(stream, gpu))
+        return wp.from_torch(self, requires_grad=False).__dlpack__(stream=-1)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"{repr(self.plain)[:-1]}, device='{self.device}')"
+
+    @classmethod
+    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.inplace_view in operator.tags:
+            _driver().tracker.findings.not_modelled(f"{_name(operator)}, which changes a tensor's shape in place")
+        if operator.is_view:
+            views = operator(*_plain(args), **_plain(kwargs or {}))
+            return tree_map_only(torch.Tensor, lambda view: cls(view, args[0].owner), views)
+        return _run(operator, args, kwargs or {})
+
+
+def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False) -> Any:
+    driver, name = _driver(), _name(operator)
+    parameters = operator._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    changes = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
+    written = {id(tensor): tensor for tensor in tree_leaves(changes) if isinstance(tensor, torch.Tensor)}
+    tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
+    on_gpu = [tensor for tensor in tensors if isinstance(tensor, SimulatedTensor)]
+    device, is_copy = on_gpu[0].owner.device, operator is torch.ops.aten.copy_.default
+    stream = driver.stream(0, device.ordinal)
+    if not (is_copy or "index" in name) and any(t.dim() for t in tensors if not isinstance(t, SimulatedTensor)):
+        fix = "Keep all tensors of one operator on one device. wp.to_torch(wp.array(...)) makes one on a simulated GPU."
+        headline = f"Wrong device: {name} on {device} was given a tensor on the cpu."
+        driver.tracker.findings.found(headline, ("called", user_site()), fix=fix, kind="wrong-device")
+    results: list[Any] = []
+    uses = [
+        Use(_view_of(t), name, reads=id(t) not in written, writes=id(t) in written, exact=False, anywhere=is_copy)
+        for t in on_gpu
+    ]
+    driver.submit(stream, Work(name, lambda: uses, lambda: results.append(operator(*_plain(args), **_plain(kwargs)))))
+    is_returned = to_host or any(not isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(results))
+    fills_host = any(not isinstance(tensor, SimulatedTensor) for tensor in written.values())
+    if is_returned or fills_host or torch.Tag.dynamic_output_shape in operator.tags:
+        driver.finish(stream)
+    originals = {id(_plain(tensor)): tensor for tensor in written.values()}
+
+    def place(result: torch.Tensor) -> torch.Tensor:
+        return originals[id(result)] if id(result) in originals else _on_gpu(driver, result, device, name)
+
+    return results[0] if to_host else tree_map_only(torch.Tensor, place, results[0])
+
+
+def _on_gpu(driver: SimulatedDriver, result: torch.Tensor, device: wp.Device, name: str) -> SimulatedTensor:
+    """Move an operator's result into the GPU's memory. That of torch is never freed under a stream's feet here."""
+    with wp.ScopedMempool(device, False):
+        owner = wp.empty(max(result.nbytes, result.element_size()), wp.uint8, device)
+    memory = torch.frombuffer((ctypes.c_uint8 * owner.size).from_address(owner.ptr), dtype=result.dtype)
+    tensor = SimulatedTensor(memory[: result.numel()].view(result.shape), owner)
+    use = Use(_view_of(tensor), name, writes=True)
+    driver.memory.run(driver.stream(0, device.ordinal), [use], lambda: tensor.plain.copy_(result))
+    return tensor
+
+
+def _plain(tree: Any) -> Any:
+    return tree_map_only(SimulatedTensor, lambda tensor: tensor.plain, tree)
+
+
+def _view_of(tensor: SimulatedTensor) -> View:
+    plain, size = tensor.plain, tensor.plain.element_size()
+    strides = tuple(stride * size for stride in plain.stride())
+    return View(plain.data_ptr(), tuple(plain.shape) or (1,), strides or (size,), size)
+
+
+def _name(operator: Any) -> str:
+    return f"torch's {operator.overloadpacket.__name__}"
+
+
+def _driver() -> SimulatedDriver:
+    if (driver := running_driver()) is None:
+        raise RuntimeError("The simulation has ended. Use its tensors inside the simulated_gpus() block.")
+    return driver

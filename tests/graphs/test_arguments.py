@@ -1,0 +1,252 @@
+"""Arguments are exact: whatever changes in them, and however it is reached, a call gives what the function would."""
+
+import argparse
+import array
+import collections
+import ctypes
+import dataclasses
+import enum
+import gc
+import itertools
+import math
+import operator
+import pathlib
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import warp as wp
+
+from ovrtx_device import on_torch_stream, split_tiles
+from ovrtx_device.graphs import CapturedFill, CapturedRead
+from tests.graphs.test_captured import State, full, result, scale, scaled
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def filling(read, device):
+    return CapturedFill(lambda out, argument: out.fill_(float(read(argument))), device)
+
+
+@dataclasses.dataclass(slots=True)
+class Settings:
+    gain: object
+
+
+@wp.struct
+class Gains:
+    gain: wp.vec2
+
+
+class Plain:
+    def __init__(self):
+        self._items = [0]
+
+    def __iter__(self):
+        return iter(self._items)
+
+
+class Options(dict):
+    pass
+
+
+def item(key):
+    return operator.itemgetter(key), lambda owner, value: owner.__setitem__(key, value)
+
+
+def attribute(name):
+    return operator.attrgetter(name), lambda owner, value: setattr(owner, name, value)
+
+
+def inside(name):
+    """The first item of an attribute, which no code mentions by name."""
+    return lambda owner: getattr(owner, name)[0], lambda owner, value: getattr(owner, name).__setitem__(0, value)
+
+
+CHANGED_IN_PLACE = {
+    "numpy": (lambda: np.zeros(1), *item(0)),
+    "strided numpy": (lambda: np.zeros(6)[::2], *item(2)),
+    "numpy of objects": (lambda: np.array([0, None]), *item(0)),
+    "list": (lambda: [0], *item(0)),
+    "long list": (lambda: [0] * 20_000, *item(19_999)),
+    "dict": (dict, *item("gain")),
+    "deque": (lambda: collections.deque([0]), *item(0)),
+    "set": (set, max, lambda owner, value: (owner.clear(), owner.add(value))),
+    "bytearray": (lambda: bytearray(1), *item(0)),
+    "array.array": (lambda: array.array("d", [0]), *item(0)),
+    "ctypes number": (ctypes.c_double, *attribute("value")),
+    "vector": (wp.vec3, *item(1)),
+    "dataclass": (lambda: Settings(0), *attribute("gain")),
+    "numpy in a dataclass": (lambda: Settings(np.zeros(1)), *inside("gain")),
+    "numpy in a namespace": (lambda: SimpleNamespace(gain=np.zeros(1)), *inside("gain")),
+    "struct": (Gains, lambda owner: owner.gain[0], lambda owner, value: setattr(owner, "gain", wp.vec2(value, 0))),
+    "argparse": (argparse.Namespace, *attribute("gain")),
+    "attribute of a dict": (Options, *attribute("gain")),
+    "own __iter__": (Plain, sum, lambda owner, value: setattr(owner, "_items", [value])),
+}
+
+
+@pytest.mark.parametrize(("make", "read", "change"), CHANGED_IN_PLACE.values(), ids=CHANGED_IN_PLACE)
+def test_a_change_in_place_is_captured_and_no_change_is_replayed(make, read, change, device):
+    argument, fill = make(), filling(read, device)
+    for value in (1, 1, 2, 2, 1):
+        change(argument, value)
+        assert result(fill, argument) == value
+    assert fill.counts.captures == 2
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_torch_tensor_on_the_host_is_compared_by_value(dtype, device):
+    import torch
+
+    tensor, fill = torch.zeros(6, dtype=getattr(torch, dtype))[::2], filling(lambda given: given["t"][2], device)
+    for tensor[2] in (1, 1, 2, 2):
+        assert result(fill, {"t": tensor, "others": (tensor.dtype, tensor.device, tensor.shape, ...)}) == tensor[2]
+    assert fill.counts.captures == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.torch
+def test_a_torch_tensor_on_the_gpu_is_compared_by_address_and_layout():
+    import torch
+
+    with wp.ScopedDevice("cuda:0") as gpu, on_torch_stream(gpu):
+        tensor = torch.zeros(8, device="cuda:0")
+        fill = CapturedFill(lambda out, given: scaled(out, wp.from_torch(given)), gpu)
+        for value in (1, 2):
+            assert result(fill, tensor.fill_(value)[:4]) == value
+        assert fill.counts.captures == 1
+        tensor.data = torch.full((8,), 3.0, device="cuda:0")
+        assert result(fill, tensor) == 3
+        tensor.data = torch.full((8,), 4.0, device="cuda:0")
+        assert result(fill, tensor) == 4
+
+
+@pytest.mark.torch
+def test_tiles_are_split_into_a_torch_tensor(device):
+    import torch
+
+    out = torch.zeros((4, 3, 4, 4), device=str(device))
+    read = CapturedRead(lambda tiled, out: split_tiles(tiled, out, channels_first=True, scale=0.5), device)
+    with on_torch_stream(device):
+        for shade in (2, 4, 6):
+            read(wp.full((8, 8, 4), shade, wp.uint8), out)
+            assert (out == shade / 2).all()
+    assert read.counts.captures == (1 if device.is_cuda else 3)
+
+
+def test_equal_numpy_arrays_are_told_apart_because_a_kernel_may_write_them(cpu):
+    with wp.ScopedDevice(cpu):
+        read, outs = CapturedRead(split_tiles, cpu), [np.zeros((1, 2, 2), np.float32) for _ in range(2)]
+        read(full(0, (2, 2)), outs[0])
+        read(full(5, (2, 2)), outs[1])
+    assert [set(out.ravel()) for out in outs] == [{0}, {5}]
+
+
+def test_an_interface_to_gpu_memory_is_compared_by_address(cpu):
+    class Foreign:
+        __slots__ = ()
+        __cuda_array_interface__ = property(lambda _: {"data": (next(addresses), False), "shape": (), "typestr": "<f4"})
+
+    fill, argument, captures = filling(lambda _: 0, cpu), Foreign(), []
+    for address in (64, 64, 128):
+        addresses = itertools.repeat(address)
+        fill(wp.zeros(1, device=cpu), argument)
+        captures.append(fill.counts.captures)
+    assert captures == [1, 1, 2]
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, wp.float32, wp.float16, lambda value: complex(value)])
+def test_nan_equals_itself_and_the_two_zeros_differ(kind, device):
+    fill = filling(lambda value: math.copysign(1, value.real if type(value) is complex else float(value)), device)
+    assert [result(fill, kind(float(text))) for text in ("0", "-0", "nan", "nan", "0")] == [1, -1, 1, 1, 1]
+    assert fill.counts.captures == 3
+
+
+def test_equal_numbers_of_different_types_differ(device):
+    fill = filling(lambda value: len(repr(value)), device)
+    assert [result(fill, value) for value in (1, 1.0, True, "1", (1,), [1])] == [1, 3, 4, 3, 4, 3]
+    assert fill.counts.captures == 6
+
+
+Mode = enum.Enum("Mode", "FAST EXACT")
+
+
+def test_equal_data_in_new_objects_is_replayed(device):
+    source, holder = full(3), Plain()
+    fill = CapturedFill(lambda out, settings, *_: scaled(out, settings.gain["source"], 2.0), device)
+    for _ in range(3):
+        others = (range(3), slice(1, 2), pathlib.Path("a"), np.dtype("f4"), Mode.FAST, holder.__iter__, wp.bool(True))
+        assert result(fill, Settings({"source": source[:]}), wp.vec2(1, 2), device, fill, *others) == 6
+    assert fill.counts.captures == 1
+
+
+def test_a_cycle_is_compared_too(device):
+    argument = {"gain": 1}
+    argument["self"] = argument
+    fill = filling(lambda given: given["self"]["gain"], device)
+    assert [result(fill, argument) for argument["gain"] in (1, 1, 2)] == [1, 1, 2]
+    assert fill.counts.captures == 2
+
+
+def test_a_recorded_launch_or_a_mesh_is_compared_by_its_arrays(device):
+    seen = full(0)
+    launch = wp.launch(scale, 4, [full(1), 1.0], [seen], record_cmd=True)
+    fill = CapturedFill(lambda out, given: (given.launch(), wp.copy(out, seen)), device)
+    assert result(fill, launch) == 1
+    launch.set_param_at_index(1, 5.0)
+    assert result(fill, launch) == 5
+    mesh = wp.Mesh(wp.ones(4, wp.vec3), wp.array([0, 1, 2], dtype=int))
+    fill = CapturedFill(lambda out, given: scaled(out, given.points.view(float)[:, 0]), device)
+    assert result(fill, mesh) == 1
+    mesh.points = wp.full(4, 2, wp.vec3)
+    assert result(fill, mesh) == 2
+
+
+def test_what_an_arguments_code_reaches_is_still_watched(device):
+    hidden = SimpleNamespace(gain=1)
+
+    class Reader:
+        def __call__(self):
+            return hidden.gain
+
+    for argument in (Reader(), Reader().__call__, lambda: hidden.gain):
+        fill = filling(operator.call, device)
+        assert [result(fill, argument) for hidden.gain in (1, 2)] == [1, 2]
+
+
+def test_an_object_that_is_too_large_is_warned_of_once_and_watched_by_name(device):
+    model, shared = Plain(), [1.0]
+    model.source, model.shared, model.paths = full(1), shared, [f"/World/p{index}" for index in range(1000)]
+    fill = CapturedFill(lambda out, model, factors: scaled(out, model.source, factors[0]), device)
+    with pytest.warns(RuntimeWarning, match="cannot compare the Plain among its arguments") as said:
+        assert result(fill, model, shared) == 1
+    assert said[0].filename == result.__code__.co_filename
+    model.source = full(2)
+    assert result(fill, model, shared) == 2
+    shared[0] = 3.0
+    assert [result(fill, model, shared) for _ in range(2)] == [6, 6]
+    assert fill.counts.captures == 3
+
+
+def test_an_object_whose_state_is_hidden_is_warned_of(device):
+    with pytest.warns(RuntimeWarning, match="cannot compare the count"):
+        result(filling(next, device), itertools.count())
+
+
+def test_a_graph_keeps_the_arrays_that_were_in_an_argument(gpu, graphs):
+    def function(out, state):
+        state.scratch, state.state.values = wp.zeros(4, device=gpu), None
+        alive.append(weakref.ref(state.scratch))
+
+    state = State()
+    holder = SimpleNamespace(state=state, scratch=None)
+    state.values = wp.zeros(4, device=gpu)
+    alive = [weakref.ref(state.values)]
+    with CapturedFill(function, gpu, stable=True) as fill:
+        fill(wp.zeros(4, device=gpu), holder)
+        state.values = holder.scratch = None
+        gc.collect()
+        assert [array() is not None for array in alive[:2]] == [True, True]

@@ -1,0 +1,30 @@
+"""The benchmarks run and compare values. Their times are not judged here."""
+
+import json
+
+import numpy as np
+import pytest
+
+from benchmarks.harness import Row, require_same
+from tests.processes import ROOT, python
+
+
+@pytest.mark.slow
+@pytest.mark.ovstage
+@pytest.mark.torch
+def test_every_benchmark_runs_at_a_small_size(tmp_path):
+    command = ["-m", "benchmarks", "--device", "cpu", "--shrink", "256", "--rounds", "1", "--json", tmp_path / "b.json"]
+    done = python(*command, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "b.json").read_text())
+    assert report["version"] == 1
+    kinds = {row["work"].split()[0].rstrip(",:") for row in report["rows"]}
+    assert kinds >= {"Loop", "Binding", "Raw", "Points", "Poses", "Tiles", "The", "Ten-kernel", "Frame", "Growth"}
+    assert report["memory"]["frames"] > 0
+
+
+def test_a_way_that_gives_other_values_or_misses_its_target_shows():
+    with pytest.raises(AssertionError, match="'wrong' gives other values"):
+        require_same("work", np.ones(2), right=np.ones(2), wrong=np.zeros(2))
+    assert [Row("", "", 10, ours, at_least=2).met for ours in (5, 6)] == [True, False]
+    assert [Row("", "", 10, ours, at_most_extra_us=5).met for ours in (15, 16)] == [True, False]

@@ -1,0 +1,109 @@
+"""Writes that real ovstage would refuse later, or take and ignore."""
+
+import warnings
+
+import numpy as np
+import pytest
+import warp as wp
+
+from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
+from tests.stage.scenes import CAMERAS, CUBES, add_ball, numbers
+
+pytestmark = pytest.mark.ovstage
+
+
+@pytest.mark.parametrize(
+    ("paths", "arguments", "said"),
+    [
+        (CAMERAS, ("focallength", float), "Did you mean 'focalLength'"),
+        (CAMERAS, ("focalLenght", float), "Did you mean 'focalLength'"),
+        (CAMERAS, ("focal_length", float), "Did you mean 'focalLength'"),
+        (CUBES, ("omni:xfrom", wp.mat44d), "Did you mean 'omni:xform'"),
+        (CUBES, ("onmi:xform", wp.mat44d), "Did you mean 'omni:xform'"),
+        (["/new"], ("displayColor", wp.vec3f, [1]), "Did you mean 'primvars:displayColor'"),
+        (["/Room/sky"], ("intensity", float), "Did you mean 'inputs:intensity'"),
+        (CUBES, ("xformOp:translate", wp.vec3d), "moves nothing"),
+        (["/Room/bare"], ("primvars:displayColor", wp.vec3f), "Pass sizes="),
+        (CUBES, ("omni:resetXformStack", wp.uint8), r"wp\.bool"),
+        (CUBES, ("omni:resetXformStack", wp.bool, [1, 1]), r"wp\.bool"),
+    ],
+)
+def test_an_attribute_that_would_do_nothing_warns_at_the_callers_line(paths, arguments, said, room):
+    with pytest.warns(RuntimeWarning, match=said) as caught:
+        room.bind(paths, *arguments)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "attribute", ["temperature", "primvars:st1", "primvars:normals", "sim:points", "velocities", "omni:scenePartition"]
+)
+def test_a_new_attribute_of_the_users_own_does_not(attribute, room, stage, device):
+    with warnings.catch_warnings(action="error"):
+        write_attribute_from_warp(room.bind(["/Room/flag"], attribute, float, [1]), wp.ones(1), device)
+    room.commit()
+    assert numbers(stage, ["/Room/flag"], attribute) == [[1]]
+
+
+@pytest.mark.parametrize(
+    ("paths", "arguments", "said"),
+    [
+        (CAMERAS, ("focalLength", wp.float64), "as one float32, which the stage holds; found one float64"),
+        (CAMERAS, ("focalLength", float, [1, 1]), "with no sizes="),
+        (CUBES, ("primvars:displayColor", wp.vec3f), "an array of vec3f.* with sizes="),
+        (CUBES, ("extent", wp.vec3f, [2, 2]), "float64"),
+        (CUBES, ("visibility", wp.bool), r"writer\.set"),
+        *((CUBES, ("mine", dtype), "cannot store") for dtype in (wp.int8, wp.int16, wp.uint16, wp.vec3s)),
+    ],
+)
+def test_a_type_that_the_stage_would_refuse_is_refused_at_once(paths, arguments, said, room, stage, mocker):
+    made, released = mocker.spy(stage, "query_from_path_list"), mocker.spy(stage, "release_query")
+    with pytest.raises(TypeError, match=said):
+        room.bind(paths, *arguments)
+    assert made.call_count == released.call_count == 1
+
+
+def test_a_column_with_no_role_is_given_none(room, stage, device, mocker):
+    write = mocker.spy(stage, "write_attribute")
+    for path, role in (("/Room/flag", "NONE"), ("/Room/dust", "TEXTURE_COORDINATE")):
+        write_attribute_from_warp(room.bind([path], "primvars:st", wp.vec2f, [1]), wp.zeros(1, wp.vec2f), device)
+        assert write.call_args.kwargs["semantic"].name == role
+
+
+@pytest.mark.parametrize("sealed", [True, False])
+def test_must_exist_never_brings_a_removed_prim_back(sealed, room, stage, device):
+    remove = add_ball(stage, room)
+    ball, data = room.bind(["/Room/box", "/Ball"], "omni:xform", wp.mat44d, must_exist=True), wp.zeros(2, wp.mat44d)
+    write_attribute_from_warp(ball, data, device)
+    remove()
+    if sealed:
+        room.commit()
+    with pytest.raises(ValueError, match=r"'/Ball'\. It was removed"):
+        write_attribute_from_warp(ball, data, device)
+    with pytest.raises(ValueError, match="'/Ball'"), map_attribute_for_warp_writes(ball, device):
+        pass
+    with pytest.raises(ValueError, match="'/Ball'"):
+        room.bind(["/Ball"], "radius", wp.float64, must_exist=True)
+    room.commit()
+    stage.clone("/Room/box", ["/Ball"], room.ordinal)  # which a prim that had come back would refuse
+    write_attribute_from_warp(ball, wp.array(np.ones((2, 4, 4))), device)
+    room.commit()
+    assert numbers(stage, ["/Ball"], "omni:xform") == [[1] * 16]
+
+
+def test_must_exist_takes_prims_that_have_no_type_or_are_not_sealed(room, stage, device):
+    write_attribute_from_warp(room.bind(["/made"], "size", wp.float64), wp.zeros(1, wp.float64), device)
+    stage.clone("/Room/box", ["/Copy"], room.ordinal)
+    binding = room.bind(["/made", "/Copy", "/Room/box"], "size", wp.float64, must_exist=True)
+    write_attribute_from_warp(binding, wp.ones(3, wp.float64), device)
+    room.commit()
+    assert numbers(stage, ["/made", "/Copy"], "size") == [[1], [1]]
+
+
+def test_bindings_of_the_same_prims_share_one_query_until_the_last_closes(room, stage, device, mocker):
+    made = mocker.spy(stage, "query_from_path_list")
+    first, second = (room.bind(list(CAMERAS), name, float) for name in ("fStop", "focalLength"))
+    first.close()
+    write_attribute_from_warp(second, wp.ones(2), device)
+    room.commit()
+    assert made.call_count == 1
+    assert numbers(stage, CAMERAS, "focalLength") == [[1], [1]]

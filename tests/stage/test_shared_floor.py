@@ -1,0 +1,185 @@
+"""A writer on a real stage whose write floor someone else moves."""
+
+import importlib.util
+import subprocess
+import sys
+
+import pytest
+import warp as wp
+
+from ovrtx_device import write_attribute_from_warp
+from ovrtx_device.stage import StageWriter
+from tests.processes import child_environment
+from tests.stage.scenes import CUBES, ROOM, numbers
+from tests.support import PATHS
+
+pytestmark = pytest.mark.ovstage
+
+
+def write(binding, value):
+    write_attribute_from_warp(binding, wp.full(3, float(value)), wp.get_device(), wait=False)
+
+
+def test_a_scene_that_was_loaded_and_sealed_by_hand(writer, stage):
+    import ovstage
+
+    for ordinal in (4, 9):
+        ovstage.population.open_usd_from_string(stage, ROOM, ordinal=ordinal)
+        stage.advance_write_floor(ordinal).wait()
+        writer.set(CUBES, "size", ordinal)
+        assert writer.commit() == ordinal + 1
+        assert numbers(stage, CUBES, "size") == [[ordinal]] * 2
+    stage.advance_write_floor(20).wait()
+    assert writer.ordinal == 21
+
+
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("when", ["before the write", "after the write", "with no write"])
+def test_commit_returns_an_ordinal_above_the_floor(when, wait, writer, stage):
+    binding = writer.bind(PATHS, "mine", float)
+    write(binding, 1)
+    writer.commit()
+    if when == "after the write":
+        write(binding, 2)
+    stage.advance_write_floor(10).wait()
+    if when == "before the write":
+        write(binding, 2)
+    assert writer.commit(wait=wait) == 11
+    writer.flush()
+    assert numbers(stage, PATHS, "mine") == [[1 if when == "with no write" else 2]] * 3
+
+
+def test_someone_who_seals_the_ordinal_that_the_writer_gave_out(writer, stage):
+    binding = writer.bind(PATHS, "mine", float)
+    for frame in range(3):
+        write(binding, frame)
+        theirs = writer.ordinal
+        stage.advance_write_floor(theirs).wait()
+        assert writer.commit() == theirs + 1
+
+
+def test_someone_who_keeps_sealing_in_the_middle_of_frames(writer, stage):
+    binding, ordinal = writer.bind(PATHS, "mine", float), 0
+    for ahead in (5, 1, 1, 1):
+        write(binding, ahead)
+        stage.advance_write_floor(theirs := ordinal + ahead).wait()
+        ordinal = writer.commit()
+        assert ordinal == theirs + 1
+
+
+def test_a_write_that_fails_behind_a_seal_that_nobody_waited_for(writer, stage, mocker):
+    """ovstage accepts such a write while the seal is still queued, and fails it later."""
+    import ovstage
+
+    binding, late = writer.bind(PATHS, "mine", float), mocker.Mock(op_id=None)
+    late.wait.side_effect = ovstage.OvstageError(ovstage.ErrorCode.OP_FAILED, "write floor violation")
+    stage.advance_write_floor(1).wait()
+    mocker.patch.object(stage, "write_attribute", return_value=late)
+    write(binding, 1)
+    with pytest.raises(RuntimeError, match="write floor"):
+        writer.commit()
+    assert writer.commit() == 2
+
+
+def test_a_floor_for_one_attribute(writer, stage):
+    import ovstage
+
+    binding = writer.bind(PATHS, "mine", float)
+    with ovstage.PathDictionary(stage) as dictionary:
+        stage.advance_write_floor(7, ovstage.Scope.INCLUDE, [dictionary.intern_token("mine")]).wait()
+    write(binding, 1)
+    assert writer.commit() == 8
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_two_writers_take_turns_and_never_ask(wait, writer, stage, device, mocker):
+    ask, writes = mocker.spy(stage, "get_attribute_write_floor"), mocker.spy(stage, "write_attribute")
+    with StageWriter(stage, device) as other:
+        pairs = [(one, one.bind(PATHS, name, float)) for one, name in ((writer, "a"), (other, "b"))]
+        for frame in range(1, 41):
+            one, binding = pairs[frame % 2]
+            write(binding, frame)
+            assert one.commit(wait=wait) == frame
+    writer.flush()
+    assert (ask.call_count, writes.call_count) == (0, 40)
+    assert numbers(stage, PATHS, "a") + numbers(stage, PATHS, "b") == [[40]] * 3 + [[39]] * 3
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_a_frame_in_which_nobody_else_sealed_asks_nothing(wait, room, stage, mocker):
+    binding, ask = room.bind(PATHS, "mine", float), mocker.spy(stage, "get_attribute_write_floor")
+    for frame in range(5):
+        write(binding, frame)
+        room.set(CUBES, "size", frame)
+        room.commit(wait=wait)
+        room.flush()
+        numbers(stage, CUBES, "size")  # as a renderer does between frames
+    assert ask.call_count == 0
+
+
+@pytest.mark.parametrize("written", [True, False])
+@pytest.mark.parametrize("given", ["at first", "later"])
+def test_an_explicit_ordinal_keeps_its_meaning_and_warns_once_it_is_sealed(given, written, stage, device):
+    with StageWriter(stage, device, 2 if given == "at first" else None) as writer:
+        if given == "later":
+            writer.ordinal = 2
+        binding = writer.bind(PATHS, "mine", float)
+        if written:
+            write(binding, 1)
+        stage.advance_write_floor(10).wait()
+        with pytest.warns(RuntimeWarning, match="Ordinal 2 was sealed before this commit: the write floor is 10"):
+            assert writer.commit() == 2
+        with pytest.raises(RuntimeError, match="WRITE_FLOOR"):
+            write(binding, 2)
+        assert writer.ordinal == 3
+
+
+WITH_OVPHYSX = '''
+import ovphysx, ovstage, warp as wp
+from ovphysx.samples.python_samples.schema_support import physx_schema_paths
+from ovphysx.utils import step_and_write_to_ovstage
+from ovrtx_device import resolve_device
+from ovrtx_device.stage import StageWriter, read_attribute
+
+USDA = """#usda 1.0
+(
+    upAxis = "Z"
+    metersPerUnit = 1
+)
+def PhysicsScene "Physics" {
+}
+def Cube "Box" (prepend apiSchemas = ["PhysicsRigidBodyAPI", "PhysicsCollisionAPI"]) {
+}
+def Camera "Camera" {
+}
+"""
+ovphysx.PhysX.set_cpu_mode(True)
+ovstage.population.register_usd_schemas([*map(str, physx_schema_paths()), str(ovphysx.newton_schema_root())])
+cpu, physx = resolve_device("cpu"), ovphysx.PhysX()
+with ovstage.Stage("shared") as stage, StageWriter(stage, cpu) as writer:
+    ovstage.population.open_usd_from_string(stage, USDA, writer.ordinal, domains=ovstage.PopulationDomain.ALL)
+    physx.attach_ovstage(stage, read_ordinal=writer.commit())
+    camera, ordinal = writer.bind_poses(["/Camera"]), 1
+    for frame in range(1, 13):
+        pose = wp.array([[frame, 0, 0, 0, 0, 0, 1]], dtype=wp.transform, device=cpu)
+        if frame % 2:
+            camera.write(pose)
+        theirs = writer.ordinal if frame % 3 else ordinal + 5
+        step_and_write_to_ovstage(physx, dt=1 / 60, output_ordinal=theirs)
+        if not frame % 2:
+            camera.write(pose)
+        ordinal = writer.commit()
+        assert ordinal == theirs + 1, (frame, ordinal, theirs)
+        box, seen = read_attribute(stage, ["/Box", "/Camera"], "omni:fabric:worldMatrix", cpu).numpy()[:, 3]
+        assert seen[0] == frame and abs(box[2] / (-9.81 / 2 * (frame / 60) ** 2) - 1) < 0.1, (box, seen)
+    physx.detach_ovstage()
+physx.destroy()
+print("twelve frames")
+'''
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(importlib.util.find_spec("ovphysx") is None, reason="ovphysx is not installed")
+def test_real_ovphysx_seals_its_own_ordinals_on_the_same_stage():
+    done = subprocess.run([sys.executable, "-c", WITH_OVPHYSX], env=child_environment(), capture_output=True, text=True)
+    assert done.returncode == 0 and "twelve frames" in done.stdout, done.stdout + done.stderr

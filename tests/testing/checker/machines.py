@@ -1,0 +1,209 @@
+"""What the checker's tests run on: a real GPU, or the simulated driver with stand-ins for CUDA and torch."""
+
+import contextlib
+from types import FunctionType, SimpleNamespace
+from unittest import mock
+
+import warp as wp
+from warp._src import context
+
+from ovrtx_device.testing import simulated_gpus
+from ovrtx_device.testing._checker.api import watching
+from ovrtx_device.testing._checker.cuda import Allocation, StreamFacts
+from ovrtx_device.testing._checker.report import Report
+from ovrtx_device.testing._simulation.api import running_driver
+from ovrtx_device.testing._simulation.kernels import EntryPoint
+
+
+class SimulatedCuda:
+    """Answers as the real driver was seen to, from the simulation's own records."""
+
+    def __init__(self, driver):
+        self.driver, self.others = driver, []
+
+    def current_gpu(self):
+        return self.driver.current_gpu()
+
+    def allocation_at(self, address):
+        buffer = self.driver.tracker.buffers.find(address)
+        if buffer and not (buffer.ended and buffer.ended[0] == "freed"):
+            return Allocation(buffer.address, buffer.size, buffer.gpu, id(buffer))
+        return next((other for other in self.others if 0 <= address - other.address < other.size), None)
+
+    def stream_facts(self, handle):
+        assert not context.runtime.core.wp_cuda_stream_is_capturing(handle), "that would have ended the capture"
+        stream = self.driver.stream(handle)
+        return StreamFacts(stream.gpu, stream.blocking)
+
+
+class Machine:
+    def __init__(self, cuda=None):
+        self.cuda, self.is_real, self.device = cuda, cuda is None, wp.get_device("cuda:0")
+
+    @contextlib.contextmanager
+    def checked(self, *kinds, unseen=0):
+        """The block must give findings of exactly these kinds, and all of its work must be seen."""
+        report = Report()
+        with watching(report, self.cuda):
+            yield report
+            wp.synchronize()
+        assert report.fault is None, report.fault
+        assert report.not_seen.total() == unseen, story(report)
+        assert sorted({finding.kind for finding in report.findings}) == sorted(kinds), story(report)
+
+
+@contextlib.contextmanager
+def simulated_machine():
+    """Two simulated GPUs, with the few things added in which Warp's real native library differs."""
+    with simulated_gpus(2) as gpus, mock.patch.object(EntryPoint, "__hash__", lambda entry: hash(entry.kernel)):
+        driver, core = running_driver(), context.runtime.core
+        driver.tracker.findings.listener = lambda finding: None  # only the checker judges
+        core.wp_cuda_context_get_device_ordinal = driver.gpu_of
+        core.wp_cuda_context_get_stream = lambda ctx: driver.current_handles[driver.gpu_of(ctx)]
+        core.wp_cuda_stream_query = core.wp_cuda_event_query = lambda handle: 0  # a GPU that is always done
+        real_free = core.wp_free_device_async  # for a real GPU's array, which has a context
+        core.wp_free_device_async = lambda ctx, at, node: real_free(ctx, at, node) if ctx else driver.memory.free(at)
+
+        def free(address, size):
+            (context.runtime.core if running_driver() is driver else core).wp_free_device_async(None, address, None)
+
+        as_warp = globals() | {"__name__": "warp"}  # so that no report blames this line
+        for device in gpus.devices:
+            device.mempool_allocator.deallocate = FunctionType(free.__code__, as_warp, closure=free.__closure__)
+        yield Machine(SimulatedCuda(driver))
+
+
+def story(report):
+    return "\n".join([*map(str, report.findings), report.summary()])
+
+
+class RealTorch:
+    def __init__(self):
+        import torch
+
+        self.torch, self.Stream, self.stream = torch, torch.cuda.Stream, torch.cuda.stream
+        self.Event, self.Graph, self.synchronize = torch.cuda.Event, torch.cuda.CUDAGraph, torch.cuda.synchronize
+        self.as_warp, self.from_warp = wp.from_torch, wp.to_torch
+        torch.cuda.empty_cache()
+
+    def zeros(self, count):
+        return self.torch.zeros(count, device="cuda:0")
+
+    def allocate(self):
+        self.zeros(1)
+
+    def pinned(self, count):
+        return self.torch.zeros(count).pin_memory()
+
+    def reallocate(self, tensors):
+        """Free the only tensor in the list, and put a new one at the same address."""
+        address, count = tensors[0].data_ptr(), len(tensors.pop())
+        tensors.append(self.torch.empty(count, device="cuda:0"))
+        return tensors[0].data_ptr() == address
+
+    def record_stream(self, tensor, stream):
+        tensor.record_stream(stream)
+
+
+class TorchStandIn:
+    """torch's real dispatcher on CPU tensors, which pass for CUDA ones. It fires the GPU trace as CUDA torch does."""
+
+    def __init__(self, cuda, monkeypatch):
+        import torch
+        from torch.cuda import _gpu_trace as trace
+
+        from ovrtx_device.testing._checker import torch_hooks
+
+        self.torch, self._cuda, self._trace, self._current, self._kept = torch, cuda, trace, 0, []
+        owner, driver, self._next_gpu = self, cuda.driver, []
+
+        class Stream:
+            device_index = 0
+
+            def __init__(self):
+                self.cuda_stream = driver.create_stream(0, blocking=False)
+
+            def wait_stream(self, other):
+                event = Event()
+                event.record(other)
+                trace.EventWaitCallbacks.fire_callbacks(event.cuda_event, self.cuda_stream)
+                trace.EventDeletionCallbacks.fire_callbacks(event.cuda_event)
+
+            def synchronize(self):
+                trace.StreamSynchronizationCallbacks.fire_callbacks(self.cuda_stream)
+
+            def query(self):
+                return True
+
+        class Event:
+            def record(self, stream):
+                self.cuda_event = driver.create_event(0)
+                trace.EventRecordCallbacks.fire_callbacks(self.cuda_event, stream.cuda_stream)
+
+            def synchronize(self):
+                trace.EventSynchronizationCallbacks.fire_callbacks(self.cuda_event)
+
+            def query(self):
+                return True
+
+        class Graph:
+            capture_begin = capture_end = replay = lambda self: None
+
+        class Blocking(torch.utils._python_dispatch.TorchDispatchMode):
+            """Lies under the checker's mode, so that its wait comes from inside the operator."""
+
+            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+                if operator is torch.ops.aten.record_stream.default:
+                    return None
+                if operator is torch.ops.aten._local_scalar_dense.default:
+                    trace.StreamSynchronizationCallbacks.fire_callbacks(owner._current)
+                result = operator(*args, **(kwargs or {}))
+                if owner._next_gpu:
+                    owner._kept.append(result)
+                    cuda.others.append(Allocation(result.data_ptr(), result.nbytes, owner._next_gpu.pop(), id(result)))
+                return result
+
+        self.Stream, self.Event, self.Graph, self.mode = Stream, Event, Graph, Blocking()
+        for name, kind in (("Stream", Stream), ("Event", Event), ("CUDAGraph", Graph)):
+            monkeypatch.setattr(torch.cuda, name, kind)
+        monkeypatch.setattr(torch_hooks, "start_trace", lambda: True)
+        monkeypatch.setattr(torch_hooks, "current_stream", lambda gpu: self._current)
+        monkeypatch.setattr(torch_hooks, "gpu_of", self._gpu_of)
+        monkeypatch.setattr(torch_hooks, "cuda_stream", lambda stream: self._recorded)
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        outer, self._current = self._current, stream.cuda_stream
+        yield
+        self._current = outer
+
+    def synchronize(self):
+        self._trace.DeviceSynchronizationCallbacks.fire_callbacks()
+
+    def zeros(self, count, gpu=0):
+        self._next_gpu = [gpu]
+        return self.torch.zeros(count)
+
+    def pinned(self, count):
+        return self.zeros(count, gpu=None)
+
+    def allocate(self):
+        self._trace.MemoryAllocationCallbacks.fire_callbacks(256)
+
+    def as_warp(self, tensor):
+        return wp.array(ptr=tensor.data_ptr(), shape=len(tensor), dtype=float, device="cuda:0")
+
+    def from_warp(self, array):
+        return wp.to_torch(wp.array(ptr=array.ptr, shape=array.shape, dtype=array.dtype, device="cpu"))
+
+    def reallocate(self, tensors):
+        self._trace.MemoryDeallocationCallbacks.fire_callbacks(tensors[0].data_ptr())
+        return True
+
+    def record_stream(self, tensor, stream):
+        self._recorded = SimpleNamespace(cuda_stream=stream.cuda_stream, device_index=0)
+        tensor.record_stream(self.torch.Stream(device="cpu"))
+
+    def _gpu_of(self, tensor):
+        allocation = self._cuda.allocation_at(tensor.data_ptr())
+        return allocation and allocation.gpu

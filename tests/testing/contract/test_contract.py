@@ -1,0 +1,156 @@
+"""The contract holds for the doubles and for what is installed, and its checks can fail."""
+
+import contextlib
+import importlib
+
+import pytest
+import warp as wp
+
+from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
+from ovrtx_device.testing._doubles import streams
+from ovrtx_device.testing._doubles.ovstage import types as stage_types
+from ovrtx_device.testing._ordering.hand_offs import Fence
+from ovrtx_device.testing.contract import _attached, check_ovrtx, check_ovstage
+from ovrtx_device.testing.contract.__main__ import main
+from tests.processes import python, story
+
+CHECKS = {"ovrtx": check_ovrtx, "ovstage": check_ovstage}
+DOUBLES = pytest.mark.parametrize(
+    ("name", "version"), [*(("ovrtx", f"0.{minor}") for minor in range(4, 8)), ("ovstage", "0.5")]
+)
+FENCED = {
+    "ovrtx": {"unmap waits for its stream", "unmap waits for its event", "stream one is the default stream"},
+    "ovstage": {"a write waits for cuda stream", "a write waits for cuda event", "stream one is the default stream"},
+}
+
+
+def failures(outcomes):
+    return {outcome.claim: outcome.error for outcome in outcomes if outcome.error}
+
+
+def require_kept(outcomes, device):
+    assert failures(outcomes) == {}
+    assert sum(not outcome.skipped for outcome in outcomes) >= 13
+    assert any(outcome.skipped for outcome in outcomes) == device.is_cpu
+
+
+def ignore_fences(monkeypatch):
+    monkeypatch.setattr(streams.ConsumerStream, "wait_for", lambda *_: None)
+    monkeypatch.setattr(Fence, "stream", None)
+    monkeypatch.setattr(Fence, "event", None)
+
+
+@DOUBLES
+def test_the_doubles_keep_it_on_a_simulated_gpu(name, version):
+    with simulated_gpus(2) as gpus, ovrtx_doubles(version) as doubles:
+        require_kept(CHECKS[name](getattr(doubles, name), gpus.devices[1]), gpus.devices[1])
+
+
+@DOUBLES
+def test_the_doubles_keep_it_on_a_real_device(name, version, device):
+    with ovrtx_doubles(version) as doubles:
+        require_kept(CHECKS[name](getattr(doubles, name), device), device)
+
+
+@pytest.mark.ovstage
+def test_real_ovstage_keeps_it(device):
+    require_kept(check_ovstage(importlib.import_module("ovstage"), device), device)
+
+
+@pytest.mark.gpu
+@pytest.mark.ovrtx
+def test_real_ovrtx_keeps_it():
+    device = wp.get_device("cuda:0")
+    require_kept(check_ovrtx(importlib.import_module("ovrtx"), device), device)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_double_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypatch):
+    ignore_fences(monkeypatch)
+    with pytest.raises(SimulationError), simulated_gpus() as gpus, ovrtx_doubles() as doubles:
+        outcomes = CHECKS[name](getattr(doubles, name), gpus.devices[0])
+    assert set(failures(outcomes)) >= FENCED[name]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(name, monkeypatch):
+    ignore_fences(monkeypatch)
+    with ovrtx_doubles() as doubles:
+        outcomes = CHECKS[name](getattr(doubles, name), wp.get_device("cuda:0"))
+    assert set(failures(outcomes)) & FENCED[name]
+
+
+def test_a_double_that_discards_a_mapping_fails_it(cpu, monkeypatch):
+    with ovrtx_doubles() as doubles:
+        monkeypatch.setattr(doubles.ovrtx.AttributeMapping, "__exit__", lambda s, *_: setattr(s, "_buffer", None))
+        assert "leaving a mapping commits even after an error" in failures(check_ovrtx(doubles.ovrtx, cpu))
+
+
+@pytest.mark.ovstage
+def test_the_ovrtx_double_keeps_it_with_a_real_stage(device):
+    with ovrtx_doubles("0.6", real_ovstage=True) as doubles:
+        require_kept(check_ovrtx(doubles.ovrtx, device), device)
+
+
+def test_a_double_that_fills_tiles_column_by_column_fails_it(cpu, monkeypatch):
+    paint = _attached._paint_heights
+
+    def by_columns(read, images):
+        paint(lambda paths, attribute: read([paths[index] for index in (0, 2, 4, 1, 3)], attribute), images)
+
+    monkeypatch.setattr(_attached, "_paint_heights", by_columns)
+    with ovrtx_doubles() as doubles:
+        assert "tiles are in the order of the cameras row by row" in failures(check_ovrtx(doubles.ovrtx, cpu))
+
+
+def test_a_stage_write_that_loses_its_fence_fails_it(monkeypatch):
+    with pytest.raises(SimulationError), simulated_gpus() as gpus, ovrtx_doubles() as doubles:
+        write, unfenced = doubles.ovstage.Stage.write_attribute, {"cuda_stream": None, "cuda_event": None}
+        with monkeypatch.context() as patch:
+            patch.setattr(doubles.ovstage.Stage, "write_attribute", lambda *a, **k: write(*a, **k | unfenced))
+            monkeypatch.setattr(_attached, "_WARM_UP_STEPS", 0)
+            outcomes = check_ovrtx(doubles.ovrtx, gpus.devices[0])
+    assert "cameras that are moved on a late stream are drawn in that frame" in failures(outcomes)
+
+
+def test_the_checks_of_a_stage_are_skipped_without_ovstage(cpu, monkeypatch):
+    with ovrtx_doubles() as doubles:
+        monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+        outcomes = check_ovrtx(doubles.ovrtx, cpu)
+    assert sum(outcome.skipped == "it needs ovstage" for outcome in outcomes) == 7
+
+
+def test_ctrl_c_ends_the_command_with_one_line(mocker, capsys):
+    mocker.patch("ovrtx_device.testing.contract.__main__._on_double", side_effect=KeyboardInterrupt)
+    assert main(["--device", "cpu"]) == 130
+    assert capsys.readouterr().err == "Interrupted.\n"
+
+
+def test_the_command_reports_a_failure(monkeypatch, capsys):
+    wait = stage_types.Operation.wait
+
+    def never_raises(operation):
+        with contextlib.suppress(RuntimeError):
+            wait(operation)
+
+    monkeypatch.setattr(stage_types.Operation, "wait", never_raises)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert main(["--device", "cpu"]) == 1
+    said = capsys.readouterr().out
+    assert "FAILED an operation is waited for once: AssertionError: Expected a RuntimeError" in said
+    assert "real ovrtx: not run, it is not installed" in said
+
+
+def test_the_command_explains_a_bad_device(capsys):
+    with pytest.raises(SystemExit):
+        main(["--device", "cuda:99"])
+    assert "There is no device 'cuda:99'" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_command_needs_no_pytest():
+    program = "import runpy, sys; sys.modules['pytest'] = None; runpy.run_module('ovrtx_device.testing.contract', run_name='__main__')"  # noqa: E501
+    done = python("-c", program)
+    assert done.returncode == 0, story(done)
+    assert "the ovrtx 0.4 double on a simulated GPU: 30 passed, 0 failed, 0 skipped" in done.stdout

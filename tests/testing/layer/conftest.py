@@ -1,0 +1,1 @@
+from tests.testing.checker.conftest import machine  # noqa: F401
