@@ -13,19 +13,34 @@ from tests.testing.doubles.ovrtx_support import PRODUCT, make_renderer, render_v
 CLOUD = {"Coordinates": np.float32([[1, 2], [3, 4], [5, 6]]), "Counts": np.int32([2]), "params": {"frameId": 7}}
 
 
-def tensors_of(source, version="0.6", **options):
+def contents_of(source, version="0.6", **options):
+    """An output's tensors and its params."""
     with ovrtx_doubles(version, **options) as doubles:
         result = make_renderer(doubles, scene(source)).step({PRODUCT}, 0.1)
         (render_var,) = render_vars(result).values()
         with render_var.map() as mapped:
-            return {name: np.from_dlpack(tensor).copy() for name, tensor in mapped.items()}
+            return [{name: np.from_dlpack(part[name]).copy() for name in part} for part in (mapped, mapped.params)]
+
+
+def tensors_of(source, version="0.6", **options):
+    return contents_of(source, version, **options)[0]
+
+
+def layout(arrays):
+    return {name: (array.dtype.name, *array.shape) for name, array in arrays.items()}
 
 
 @pytest.mark.parametrize(
     ("source", "dtype", "channels"),
     [
         ("DiffuseAlbedoSD", np.uint8, 4),
+        ("DiffuseAlbedo", np.uint8, 4),
         ("HdrColor", np.float16, 4),
+        ("EmissionAndForegroundMask", np.float16, 4),
+        ("DisocclusionMask", np.float16, 1),
+        ("XRDepth", np.float32, 1),
+        ("Motion2dDilated", np.float32, 2),
+        ("Motion2dXYZ", np.float32, 4),
         ("DepthSD", np.float32, 1),
         ("NormalSD", np.float32, 4),
         ("TargetMotionSD", np.float32, 4),
@@ -49,6 +64,45 @@ def test_an_id_map_is_bytes_until_0_7_and_named_tensors_from_then():
     assert tensors_of("SemanticIdMap", pixels=lambda *_: 9)["SemanticIdMap"].tobytes() == bytes(4)
     shapes = {name: data.shape for name, data in tensors_of("SemanticIdMap", "0.7").items()}
     assert shapes == {"id": (0, 4), "label_offsets": (1,), "label_data": (0,)}
+
+
+def test_semantic_boxes_have_ids_of_four_words_and_a_count():
+    assert layout(tensors_of("SemanticBoundingBox2DTight", "0.7")) == {
+        "id": ("uint32", 0, 4),
+        "semantic_id": ("uint32", 0, 4),
+        "valid_count": ("uint32", 1),
+        "extent": ("int32", 0, 2, 2),
+    }
+
+
+@pytest.mark.parametrize(
+    ("source", "size"), [("BoundingBox3DSD", 0), ("SemanticBoundingBox3D", 4), ("InstanceIdTokenMapSD", 24)]
+)
+def test_an_empty_table_keeps_its_count_or_its_header_before_0_7(source, size):
+    assert tensors_of(source)[source].tobytes() == bytes(size)
+
+
+@pytest.mark.parametrize(
+    ("source", "tensors", "params"),
+    [
+        ("PointCloud", {"Flags": ("uint8", 0), "Coordinates": ("float32", 3, 0)}, {}),
+        ("SignalWays", {"Amplitudes": ("float32", 0)}, {"numSignalWays": "uint32", "sampleDurationUs": "float32"}),
+        ("Contributions", {"Valid": ("uint32", 0), "HitPosWorld": ("float32", 0, 3)}, {"raysPerTx": "uint32"}),
+        ("InstanceIdTokenMapSD", {"prim_token": ("uint64", 0)}, {"min_instance_id": "uint32"}),
+    ],
+)
+def test_an_output_with_no_rows_has_its_named_tensors_and_params(source, tensors, params):
+    found, found_params = contents_of(source, "0.7")
+    assert layout(found).items() >= tensors.items()
+    assert layout(found_params).items() >= {name: (dtype, 1) for name, dtype in params.items()}.items()
+
+
+def test_camera_params_are_one_record_until_0_7_and_only_params_from_then():
+    packed = tensors_of("CameraParams")["CameraParams"].tobytes()
+    assert (len(packed), packed[132:140], packed[148:156]) == (260, np.uint32([3, 2]).tobytes(), b"pinhole\0")
+    tensors, params = contents_of("CameraParams", "0.7")
+    assert (tensors, len(params), params["camera_model"].tobytes()) == ({}, 23, b"pinhole")
+    assert (params["render_product_resolution"].tolist(), params["view_matrix"].shape) == ([3, 2], (4, 4))
 
 
 @pytest.mark.parametrize("source", ["LdrColour", "ldrcolor", "DistanceToImagePlane"])

@@ -97,7 +97,8 @@ class FrameMaker:
             return False
         if isinstance(chosen, bytes):
             chosen = {source: np.frombuffer(chosen, np.uint8)}
-        named = chosen if isinstance(chosen, Mapping) else formats.empty_table(source, state.version)
+        resolution = (product.width, product.height)
+        named = chosen if isinstance(chosen, Mapping) else formats.empty_table(source, state.version, resolution)
         if named is None and not state.pixels:
             rendered.tensors[source] = wp.full(shape, chosen, dtype=dtype, device=stream.device)
             return True
