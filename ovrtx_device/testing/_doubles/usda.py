@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
+import posixpath
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 _PIECES = re.compile(
@@ -29,6 +32,18 @@ class Product:
     height: int
     device_ids: list[int]
     sources: dict[str, str] = field(default_factory=dict)  # each render var's path, and its sourceName
+    window: Sequence[float] = ()  # dataWindowNDC: left, bottom, right and top, as parts of the resolution
+    render_mode: str = ""
+    graph_outputs: set[str] = field(default_factory=set)  # the render vars that a sensor processing graph fills
+
+    def image_size(self) -> tuple[int, int]:
+        """The rows and columns of the pixels whose centres are in the window, which is USD's rule."""
+        left, bottom, right, top = self.window or (0, 0, 1, 1)
+        rows, columns = (
+            max(0, math.ceil(high * pixels - 0.5) - math.ceil(low * pixels - 0.5))
+            for low, high, pixels in ((bottom, top, self.height), (left, right, self.width))
+        )
+        return rows, columns
 
 
 def parse_prims(usda: str) -> dict[str, Prim]:
@@ -64,10 +79,13 @@ def find_products(prims: dict[str, Prim]) -> dict[str, Product]:
         if prim.kind == "RenderProduct":
             width, height = _integers(prim.value("resolution")) or (2048, 1080)  # USD's default
             products[path] = product = Product(width, height, _integers(prim.value("deviceIds")))
+            product.window = [float(edge) for edge in re.findall(r"-?[0-9.][0-9.e+-]*", prim.value("dataWindowNDC"))]
+            product.render_mode = prim.value("omni:rtx:rendermode").strip('"')
             for target in re.findall(r"<([^>]+)>", prim.value("orderedVars")):
-                var = target if target.startswith("/") else f"{path}/{target}"
-                if var in prims:
+                if (var := posixpath.normpath(posixpath.join(path, target))) in prims:
                     product.sources[var] = prims[var].value("sourceName").strip('"')
+                    if prims[var].value("omni:rtx:aov.connect"):
+                        product.graph_outputs.add(var)
     return products
 
 

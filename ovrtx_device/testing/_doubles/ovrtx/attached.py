@@ -7,8 +7,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ovrtx_device.stage._adapter import import_ovstage, path_text, write_floor
+from ovrtx_device.stage._adapter import import_ovstage, path_text, raw_id, token_text, write_floor
 from ovrtx_device.stage._columns import read_by_path
+from ovrtx_device.testing._doubles.ovrtx import formats
 from ovrtx_device.testing._doubles.ovrtx.engine import Engine
 from ovrtx_device.testing._doubles.ovstage.stage import Stage
 from ovrtx_device.testing._doubles.usda import Product, find_products
@@ -71,22 +72,48 @@ def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> li
     return [found[path] for path in paths]
 
 
-def products_of(stage: Any, ordinal: int) -> dict[str, Product]:
-    """The render products that a stage holds at ``ordinal``."""
+def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict[str, Product]:
+    """The render products that a stage holds at ``ordinal``. Their crop window and render mode cost two more reads."""
     if isinstance(stage, Stage):
         return find_products(stage.loaded_prims)
-    ovstage = import_ovstage()
 
     def read(kind: str, attribute: str) -> dict[str, NDArray[Any]]:
-        of_kind = ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.IN, [kind])])
-        return read_by_path(stage, of_kind, attribute, ordinal)
+        return read_by_path(stage, _of_kind(kind), attribute, ordinal)
 
     names = {path: name.tobytes().decode() for path, name in read("RenderVar", "sourceName").items()}
     gpus, ordered = read("RenderProduct", "deviceIds"), read("RenderProduct", "orderedVars")
+    windows = read("RenderProduct", "dataWindowNDC") if with_settings else {}
+    modes = read("RenderProduct", "omni:rtx:rendermode") if with_settings else {}
     products = {}
-    with ovstage.PathDictionary(stage) as dictionary:
+    with import_ovstage().PathDictionary(stage) as dictionary:
+        has_own_names = not all(map(formats.is_known, names.values()))
+        graph_outputs = _graph_outputs(stage, dictionary, ordinal) if has_own_names else set()
         for path, (width, height) in read("RenderProduct", "resolution").items():
             targets = [path_text(dictionary, target) for target in ordered.get(path, ())]
             sources = {target: names[target] for target in targets if target in names}
-            products[path] = Product(int(width), int(height), [int(gpu) for gpu in gpus.get(path, ())], sources)
+            product = Product(int(width), int(height), [int(gpu) for gpu in gpus.get(path, ())], sources)
+            product.window = [float(edge) for edge in windows.get(path, ())]
+            if (mode := modes.get(path)) is not None:  # authored as a string, or as a token
+                product.render_mode = mode.tobytes().decode() if mode.itemsize == 1 else token_text(dictionary, mode[0])
+            product.graph_outputs = graph_outputs & set(sources)
+            products[path] = product
     return products
+
+
+def _of_kind(kind: str) -> Any:
+    ovstage = import_ovstage()
+    return ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.IN, [kind])])
+
+
+def _graph_outputs(stage: Any, dictionary: Any, ordinal: int) -> set[str]:
+    """The prims that shaders' outputs are bound to. ovstage keeps a render var's connection on the shader."""
+    shaders = _of_kind("Shader")
+    with stage.query(shaders) as query:
+        attributes = [token_text(dictionary, raw_id(token)) for token in query.result().attributes]
+    return {
+        path_text(dictionary, target)
+        for attribute in attributes
+        if attribute.startswith("bind:outputs:")
+        for targets in read_by_path(stage, shaders, attribute, ordinal).values()
+        for target in targets
+    }

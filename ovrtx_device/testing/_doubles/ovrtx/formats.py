@@ -89,6 +89,10 @@ def image_format(source: str) -> tuple[Any, int]:
     return _IMAGES.get(source, (wp.float16, 4) if is_light_pass else (wp.uint32, 1))
 
 
+def is_known(source: str) -> bool:
+    return source in _KNOWN.values() or source.startswith("Pt")
+
+
 def is_light_path_expression(source: str) -> bool:
     return any(sign in source for sign in "<*+")
 
@@ -129,7 +133,7 @@ def _camera_params(version: tuple[int, ...], resolution: tuple[int, int]) -> Ten
 
 def misspelt(source: str) -> str | None:
     """The known source that ``source`` nearly is. Any other name may be the scene's own, or a newer release's."""
-    if source in _KNOWN.values() or source.startswith("Pt"):
+    if is_known(source):
         return None
     for near in difflib.get_close_matches(source.lower(), _KNOWN, cutoff=0.87):
         if not source.startswith(_KNOWN[near]):  # "LdrColor2" is more likely made from LdrColor than mistyped

@@ -45,7 +45,9 @@ class FrameMaker:
                     key = rendered.source if engine.version < (0, 5) else rendered.path
                     render_vars[key] = RenderVarOutput(engine, rendered, result)
             self.progression[path] += 1
-            result[path].frames.append(FrameOutput(self.time, self.time, render_vars, self.progression[path]))
+            converged = product.render_mode == "PathTracing"  # no other mode ever is, and the double has no noise
+            frame = FrameOutput(self.time, self.time, render_vars, self.progression[path], converged)
+            result[path].frames.append(frame)
         return result
 
     def _draw(self, product: Product, ordinal: int | None) -> list[Rendered] | None:
@@ -84,12 +86,14 @@ class FrameMaker:
     def _fill(self, rendered: Rendered, product: Product, stream: ConsumerStream) -> bool:
         """Give a render var its tensors, or its error. False if it has no frame."""
         state, source = self._engine.state, rendered.source
-        dtype, channels = formats.image_format(source)
-        shape = (product.height, product.width, channels)
+        # A graph's scripts choose the format of its outputs. The double runs none, and takes the usual one.
+        is_from_graph = rendered.path in product.graph_outputs and not formats.is_known(source)
+        dtype, channels = formats.image_format("LdrColor" if is_from_graph else source)
+        shape = (*product.image_size(), channels)
         if state.painter:
             rendered.tensors[source] = wp.zeros(shape, dtype, stream.device)
             return True
-        if meant := formats.misspelt(source):
+        if not is_from_graph and (meant := formats.misspelt(source)):
             rendered.error = f"{rendered.path} has the unknown sourceName {source!r}. Did you mean {meant!r}?"
             return True
         chosen: Any = state.pixels(source, shape) if state.pixels else self._steps % 256

@@ -170,7 +170,8 @@ class Renderer(scene_calls.Renderer):
         if self._attachment:
             self._attachment.require_drawable(ordinal)
             return attached.products_of(engine.stage, ordinal)
-        return engine.scene.products or attached.products_of(engine.stage, ordinal)  # the demo's back end
+        # The demo's back end, whose steps are timed, and whose scene has no such settings.
+        return engine.scene.products or attached.products_of(engine.stage, ordinal, with_settings=False)
 
     def _set_for_each(self, prims: Sequence[object], values: Any, kind: str) -> Operation:
         self._engine.require_alive()
