@@ -1,5 +1,6 @@
 """What a step of the ovrtx double returns, in each release."""
 
+import dataclasses
 import weakref
 
 import numpy as np
@@ -192,6 +193,13 @@ def test_a_product_has_no_frame_when_pixels_gives_none():
     with ovrtx_doubles(pixels=lambda *_: next(answers)) as doubles:
         renderer = make_renderer(doubles)
         assert [len(renderer.step({PRODUCT}, 0.1)[PRODUCT].frames) for _ in range(3)] == [1, 0, 1]
+
+
+def test_build_info_comes_with_0_6_and_says_that_it_is_the_doubles():
+    with ovrtx_doubles("0.6.1") as doubles:
+        assert dataclasses.asdict(doubles.ovrtx.get_build_info())["build_string"] == "0.6.1+double"
+    with ovrtx_doubles("0.5") as doubles:
+        assert not hasattr(doubles.ovrtx, "get_build_info")
 
 
 def test_the_clock_runs_from_the_last_reset_and_history_can_be_cleared():

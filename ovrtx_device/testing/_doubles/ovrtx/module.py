@@ -18,6 +18,12 @@ def usd_plugin_paths(binary_package_root: str | os.PathLike[str] | None = None) 
     return ()
 
 
+def get_build_info() -> types.BuildInfo:
+    """The release, marked as the double's. There is no build for the other fields to describe."""
+    release = ".".join(map(str, record.current().version))
+    return types.BuildInfo(0, 0, f"{release}+double", "", "", "")
+
+
 ovrtx = make_module(
     "ovrtx",
     {
@@ -32,8 +38,8 @@ ovrtx = make_module(
     },
     register_schema_paths=register_schema_paths,
     usd_plugin_paths=usd_plugin_paths,
-    get_build_info=record.unmodelled_call("ovrtx.get_build_info"),
 )
+_FROM_0_6 = {"BuildInfo": types.BuildInfo, "get_build_info": get_build_info}
 _FROM_0_7 = {
     **types.HANDLE_TYPES,
     **{name: getattr(types, name) for name in ("DLDevice", "DLDeviceType", "RenderQuality")},
@@ -48,6 +54,7 @@ def set_release(version: tuple[int, ...], text: str) -> None:
     """Give the module the names of one release."""
     names = vars(ovrtx)
     names["__version__"] = text
-    for name in _FROM_0_7:
+    for name in (*_FROM_0_6, *_FROM_0_7):
         names.pop(name, None)
+    names.update(_FROM_0_6 if version >= (0, 6) else {})
     names.update(_FROM_0_7 if version >= (0, 7) else {})

@@ -91,6 +91,16 @@ HANDLE_TYPES: dict[str, type[Handle]] = {
 }
 
 
+@dataclass(frozen=True)
+class BuildInfo:
+    struct_size: int
+    build_number: int
+    build_string: str
+    git_branch: str
+    git_hash: str
+    build_location: str
+
+
 @dataclass
 class OperationCounter:
     name: str
