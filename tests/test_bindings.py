@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -16,6 +14,7 @@ from ovrtx_device import (
     write_attribute_from_warp,
 )
 from ovrtx_device.demo import builtin
+from tests.processes import python, story
 from tests.support import PATHS, bind_points, bind_xforms, fill, make_renderer, points_in, xforms_in
 
 SIZES = [2, 0, 3]
@@ -67,7 +66,7 @@ def test_a_wrong_dtype_is_refused_before_a_mapping_can_commit_rubbish(dtype, xfo
         (lambda: wp.zeros(6, wp.mat44d)[::2], ValueError, "contiguous"),
         (lambda: [wp.zeros(1, wp.mat44d)] * 3, TypeError, "one array"),
         (lambda: None, TypeError, "found NoneType"),
-        (lambda: wp.zeros(4, wp.mat44d), (ValueError, RuntimeError), "3"),
+        (lambda: wp.zeros(4, wp.mat44d), (ValueError, RuntimeError), "3 (prims|values).* found (data for )?4"),
     ],
 )
 def test_bad_data_is_refused_and_loses_nothing(make, error, said, xforms, renderer, device):
@@ -219,7 +218,8 @@ binding = BufferedBinding(raw, cpu, count=1, dtype=float)
 with map_attribute_for_warp_writes(binding, cpu):
     pass
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    done = python("-c", script)
+    assert done.returncode == 0, story(done)
     assert done.stdout.splitlines()[-2:] == ["waited", "shut down"]
 
 

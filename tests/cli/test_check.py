@@ -177,9 +177,9 @@ def test_a_simulation_has_the_ovrtx_double_and_real_ovstage(check):
 @pytest.mark.slow
 def test_a_program_that_dies_leaves_its_findings_and_its_threads_are_waited_for(tmp_path):
     source = f"""
-import os, threading, time
+import os, threading
 def work():
-    time.sleep(0.2)
+    threading.main_thread().join()  # returns once the script has ended and its threads are being waited for
     exec({RACE!r}, {{"__name__": "work"}})
     os._exit(9)
 threading.Thread(target=work).start()

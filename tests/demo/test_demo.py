@@ -12,12 +12,12 @@ from ovrtx_device.cli import demo as demo_command
 from ovrtx_device.cli import main
 from ovrtx_device.demo import _run, builtin, renderer
 from ovrtx_device.demo._ray_caster import RayCaster
-from ovrtx_device.demo.scene import COLOR, PARTICLE_RADIUS, PRODUCT, Scene
+from ovrtx_device.demo.scene import BODIES, COLOR, PARTICLE_RADIUS, PRODUCT, SPACING, Scene
 from ovrtx_device.demo.simulation import Simulation
 from ovrtx_device.stage import read_attribute
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
-from tests.processes import child_environment
+from tests.processes import child_environment, python
 
 BACKENDS = ["builtin", pytest.param("ovstage", marks=pytest.mark.ovstage)]
 SMALL = Scene(environments=3, width=24, height=16)
@@ -31,7 +31,7 @@ def demo(tmp_path, *arguments):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_the_command_draws_checks_and_says_who_drew(backend, device, tmp_path):
     command = ["demo", "--device", str(device), "--backend", backend, "--frames", "3", "--output", tmp_path / "a.png"]
-    done = subprocess.run([sys.executable, "-m", "ovrtx_device", *command], capture_output=True, text=True)
+    done = python("-m", "ovrtx_device", *command)
     assert done.returncode == 0, done.stderr
     for said in (
         f"device:   {device}",
@@ -197,7 +197,8 @@ def test_a_missing_back_end_is_one_line(backend, monkeypatch, tmp_path, capsys):
         (["--output", "a.jpg"], "a .png file"),
     ],
 )
-def test_bad_arguments_are_explained(arguments, said, tmp_path, capsys):
+def test_bad_arguments_are_explained(arguments, said, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     assert demo(tmp_path, "--backend", "builtin", *arguments) == 2
     assert said in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == []
@@ -227,10 +228,10 @@ def test_the_stage_has_the_camera_setting_and_extents_that_hold_the_fountains(cp
 
 def test_the_simulation_keeps_every_body_in_its_environment(cpu):
     simulation = Simulation(SMALL, cpu)
+    origins = np.repeat([(SPACING * index, 0, 0) for index in range(SMALL.environments)], len(BODIES), axis=0)
     for _ in range(3000):
         simulation.step()
-    positions = simulation.body_poses.numpy()[:6, :3]
-    assert np.abs(positions).max() < 3
+        assert np.abs(simulation.body_poses.numpy()[:, :3] - origins).max() < 3
 
 
 def torchrun(tmp_path, *program):
