@@ -91,9 +91,16 @@ def buffered(raw, device, **options):
     return BufferedBinding(raw, device, count=3, dtype=wp.mat44d, **options)
 
 
-def frame(binding, device):
+def frame(binding, device, value=1):
     with map_attribute_for_warp_writes(binding, device) as out:
-        fill(out, 1)
+        fill(out, value)
+
+
+def remove_the_fence_between_streams(monkeypatch):
+    """For a control: after a change of stream, the library does not make the new one wait for the old."""
+    monkeypatch.setattr(
+        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
+    )
 
 
 def nothing(*arrays):

@@ -22,7 +22,16 @@ from ovrtx_device.demo.builtin import DataAccess, Device
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import SimulationError, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
-from tests.support import PATHS, bind_xforms, color_of, fill, held, make_renderer, xforms_in
+from tests.support import (
+    PATHS,
+    bind_xforms,
+    color_of,
+    fill,
+    held,
+    make_renderer,
+    remove_the_fence_between_streams,
+    xforms_in,
+)
 
 
 class Simulated:
@@ -157,9 +166,7 @@ def test_control_the_default_streams_own_handle_is_no_fence(world):
 
 
 def test_control_a_switch_with_only_the_last_stream_fenced(world, monkeypatch):
-    monkeypatch.setattr(
-        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
-    )
+    remove_the_fence_between_streams(monkeypatch)
     assert world.goes_stale(lambda: stale_writes(world, switched_to_another_stream, non_blocking_stream))
 
 
@@ -263,13 +270,11 @@ def three_frames_in_two_slots(world):
 
 def test_a_slot_is_reused_only_after_its_consumer_even_on_another_stream(world, monkeypatch):
     assert three_frames_in_two_slots(world) == 0
-    monkeypatch.setattr(
-        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
-    )
+    remove_the_fence_between_streams(monkeypatch)
     assert world.goes_stale(lambda: three_frames_in_two_slots(world))
 
 
-def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
+def fill_again_after_a_failed_fill(world):
     with world() as device:
         consumer, streams = SlowConsumer(device, 1), [non_blocking_stream(device) for _ in range(3)]
         with on(streams[0]), BufferedBinding(consumer, device, count=3, dtype=wp.mat44d) as binding:
@@ -280,6 +285,16 @@ def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
             with on(streams[2]), map_attribute_for_warp_writes(binding, device) as out:
                 fill(out, 1)
         assert consumer.values() == [1]
+
+
+def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
+    fill_again_after_a_failed_fill(world)
+
+
+def test_control_a_failed_fill_with_no_fence_before_the_next(monkeypatch):
+    remove_the_fence_between_streams(monkeypatch)
+    with pytest.raises(SimulationError, match=r"^Race"):
+        fill_again_after_a_failed_fill(Simulated())
 
 
 def give_to_the_next_customer(adapter, block, address, size):

@@ -1,4 +1,4 @@
-"""``on_torch_stream`` on a simulated GPU, with a stand-in for torch. Its neighbour runs the real ones."""
+"""``on_torch_stream`` on a simulated GPU, with a stand-in for torch. See also test_torch_stream_on_gpu.py."""
 
 import sys
 from types import SimpleNamespace
@@ -8,6 +8,7 @@ import warp as wp
 
 from ovrtx_device import on_torch_stream
 from ovrtx_device.testing import SimulationError, simulated_gpus
+from tests.support import remove_the_fence_between_streams
 
 
 def three_writes(monkeypatch, torchs_kind, warps_kind):
@@ -39,9 +40,7 @@ def test_the_block_is_ordered_with_warps_own_stream_both_ways(torchs, warps, mon
 
 
 def test_control_without_the_fences(monkeypatch):
-    monkeypatch.setattr(
-        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
-    )
+    remove_the_fence_between_streams(monkeypatch)
     with pytest.raises(SimulationError, match="Race"):
         three_writes(monkeypatch, "non-blocking", "non-blocking")
 

@@ -12,7 +12,7 @@ from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device.graphs import CapturedFill, CapturedRead, _copy_node
 from ovrtx_device.stage import StageWriter
 from ovrtx_device.testing import SimulationError, simulated_gpus
-from tests.support import nothing
+from tests.support import nothing, remove_the_fence_between_streams
 
 
 def test_a_capture_first_waits_for_a_pipelined_seal(gpu, doubles, graphs):
@@ -52,9 +52,7 @@ def test_replays_on_two_streams_take_turns_in_the_staging_buffer(graphs, monkeyp
 
     kept = []
     replay_on_two_streams()
-    monkeypatch.setattr(
-        "ovrtx_device._core.device.DeviceAdapter.current_stream_after", lambda self, earlier: self.device.stream
-    )
+    remove_the_fence_between_streams(monkeypatch)
     with pytest.raises(SimulationError, match=r"^Race"):
         replay_on_two_streams()
 

@@ -9,7 +9,7 @@ import warp as wp
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter
-from tests.support import PATHS, bind_xforms, fill, held, make_renderer, xforms_in
+from tests.support import PATHS, bind_xforms, fill, frame, held, make_renderer, xforms_in
 
 HUNG = 60  # seconds, after which a deadlock fails the test
 
@@ -25,11 +25,6 @@ def start(call, *arguments):
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def frame(binding, device, value):
-    with map_attribute_for_warp_writes(binding, device) as out:
-        fill(out, value)
 
 
 @pytest.mark.ovstage
