@@ -4,9 +4,15 @@ import warp as wp
 
 from ovrtx_device.testing._doubles.streams import non_blocking_stream
 
-__all__ = ["delay", "non_blocking_stream"]
+__all__ = ["STREAMS", "delay", "non_blocking_stream"]
 
 wp.set_module_options({"enable_backward": False})
+
+STREAMS = {
+    "warp": lambda device: device.stream,
+    "non-blocking": non_blocking_stream,  # as a torch.cuda.Stream() is
+    "default": lambda device: wp.Stream(device, cuda_stream=0),  # as torch's default stream is
+}
 
 _SPIN = """
 #if defined(__CUDA_ARCH__)

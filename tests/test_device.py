@@ -5,13 +5,6 @@ import pytest
 import warp as wp
 
 from ovrtx_device import DeviceMismatchError, WarpDeviceMixin, resolve_device, stream_handle
-from ovrtx_device.testing import simulated_gpus
-
-
-@pytest.fixture
-def gpus():
-    with simulated_gpus(2) as gpus:
-        yield gpus
 
 
 def spec(device):
@@ -19,12 +12,12 @@ def spec(device):
 
 
 @pytest.mark.parametrize("typed", ["cuda:1", " CUDA:1 ", "cuda: 1", "1", 1, np.int64(1), "cuda:01"])
-def test_the_ways_people_type_a_gpu(typed, gpus):
-    assert resolve_device(typed) is gpus.devices[1]
+def test_the_ways_people_type_a_gpu(typed, simulated):
+    assert resolve_device(typed) is simulated.devices[1]
 
 
-def test_a_uuid_whole_in_capitals_or_begun(gpus):
-    second = gpus.devices[1]
+def test_a_uuid_whole_in_capitals_or_begun(simulated):
+    second = simulated.devices[1]
     for typed in (second.uuid, second.uuid.upper(), second.uuid[4:], second):
         assert resolve_device(typed) is second
     with pytest.raises(ValueError, match="found 0"):
@@ -32,17 +25,17 @@ def test_a_uuid_whole_in_capitals_or_begun(gpus):
 
 
 @pytest.mark.torch
-def test_torch_devices(gpus):
+def test_torch_devices(simulated):
     import torch
 
-    assert resolve_device(torch.device("cuda", 1)) is gpus.devices[1]
+    assert resolve_device(torch.device("cuda", 1)) is simulated.devices[1]
     assert resolve_device(torch.device("cpu")).is_cpu
     with wp.ScopedDevice("cuda:1"):
-        assert resolve_device(torch.device("cuda")) is gpus.devices[1]
+        assert resolve_device(torch.device("cuda")) is simulated.devices[1]
 
 
 @pytest.mark.parametrize("typed", ["cuda:2", -1, "gpu", "", "cuda:x", "mps"])
-def test_a_miss_lists_what_exists_and_names_the_mask(typed, gpus, monkeypatch):
+def test_a_miss_lists_what_exists_and_names_the_mask(typed, simulated, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
     with pytest.raises(ValueError, match=r"Warp has: cpu, cuda:0 .*cuda:1 .*CUDA_VISIBLE_DEVICES='5,6'"):
         resolve_device(typed)
@@ -66,10 +59,10 @@ def test_it_says_why_there_is_no_cuda(driver, said, mocker):
         resolve_device("cuda:99")
 
 
-def test_the_stream_is_read_now_and_the_default_one_is_1(gpus, cpu):
-    gpu = gpus.devices[1]
+def test_the_stream_is_read_now_and_the_default_one_is_1(simulated, cpu):
+    gpu = simulated.devices[1]
     assert stream_handle(gpu) == gpu.stream.cuda_stream > 1
-    for stream in (gpus.non_blocking_stream(gpu), gpus.default_stream(gpu), gpu.null_stream):
+    for stream in (simulated.non_blocking_stream(gpu), simulated.default_stream(gpu), gpu.null_stream):
         with wp.ScopedStream(stream):
             assert stream_handle(gpu) == (stream.cuda_stream or 1)
     assert stream_handle(cpu) is None
@@ -77,7 +70,7 @@ def test_the_stream_is_read_now_and_the_default_one_is_1(gpus, cpu):
         stream_handle("cuda:1")
 
 
-def test_a_bare_cuda_is_resolved_once_and_then_means_the_pinned_gpu(gpus, mocker):
+def test_a_bare_cuda_is_resolved_once_and_then_means_the_pinned_gpu(simulated, mocker):
     renderer, resolutions = WarpDeviceMixin(), mocker.spy(wp, "get_device")
     wp.set_device("cuda:1")
     renderer.create_render_data(spec("cuda"))
@@ -88,11 +81,11 @@ def test_a_bare_cuda_is_resolved_once_and_then_means_the_pinned_gpu(gpus, mocker
     for other in ("cuda:0", "cpu"):
         with pytest.raises(DeviceMismatchError, match=f"on cuda:1, found it on {other}"):
             renderer.create_render_data(spec(other))
-    assert renderer.warp_device is gpus.devices[1]
+    assert renderer.warp_device is simulated.devices[1]
     assert (renderer._device, renderer.active_cuda_gpus, renderer.device_ids) == ("cuda:1", "1", [1])
 
 
-def test_the_cpu_pins_no_gpu_and_is_not_a_bare_cuda(gpus):
+def test_the_cpu_pins_no_gpu_and_is_not_a_bare_cuda(simulated):
     renderer = WarpDeviceMixin()
     assert renderer.pin_device("cpu").is_cpu
     assert (renderer.active_cuda_gpus, renderer.device_ids) == (None, [])
@@ -100,7 +93,7 @@ def test_the_cpu_pins_no_gpu_and_is_not_a_bare_cuda(gpus):
         renderer.pin_device("cuda")
 
 
-def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(gpus):
+def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(simulated):
     class Base:
         calls = 0
 
@@ -112,7 +105,7 @@ def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(gpus):
         pass
 
     renderer = Renderer()
-    assert renderer.create_render_data(spec(1), scope="s") == (gpus.devices[1], "s")
+    assert renderer.create_render_data(spec(1), scope="s") == (simulated.devices[1], "s")
     with pytest.raises(DeviceMismatchError):
         renderer.create_render_data(spec(0))
     assert renderer.calls == 1

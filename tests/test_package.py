@@ -5,14 +5,13 @@ import dataclasses
 import importlib
 import inspect
 import re
-import subprocess
-import sys
 import typing
 from pathlib import Path
 
 import pytest
 
 import ovrtx_device
+from tests.processes import python
 
 PACKAGE = Path(ovrtx_device.__file__).parent
 PUBLIC = ["", ".stage", ".graphs", ".gpus", ".oom", ".testing", ".testing.contract"]
@@ -40,7 +39,7 @@ assert dict(os.environ) == before
 loaded = {{"ovrtx", "ovstage", "torch", "pynvml", "pytest", "cuda.bindings"}} & sys.modules.keys()
 assert not loaded, loaded
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=PACKAGE.parent)
+    done = python("-c", script, cwd=PACKAGE.parent)
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
@@ -130,7 +129,7 @@ def broken_promises(released, today):
 
 
 def test_everything_that_was_released_still_holds():
-    # With no ordinal, a writer still starts at 1 on a new stage. It now also stays above a floor that has moved.
+    # StageWriter's ordinal=None keeps the promise of ordinal=1: on a new stage, the first ordinal is 1.
     released = [line.replace("device, ordinal=1)", "device, ordinal=None)") for line in lines_of("released_api.txt")]
     assert list(broken_promises(released, surface())) == []
 

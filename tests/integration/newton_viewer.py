@@ -10,14 +10,9 @@ import sys
 import warp as wp
 
 from ovrtx_device.testing import ovrtx_doubles
-from tests.gpu_support import non_blocking_stream
+from tests.gpu_support import STREAMS
 
 OVRTX = "0.6"  # the oldest that Newton 1.9 takes
-STREAMS = {
-    "warp": lambda device: device.stream,
-    "non-blocking": non_blocking_stream,  # as a torch.cuda.Stream() is
-    "default": lambda device: wp.Stream(device, cuda_stream=0),  # as torch's default stream is
-}
 
 
 def drive_viewer(doubles, device, stream="warp", *, frames=3, async_rendering=True):

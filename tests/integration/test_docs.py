@@ -1,12 +1,10 @@
 """The manual's code runs, and its links lead somewhere."""
 
 import re
-import subprocess
-import sys
 
 import pytest
 
-from tests.processes import ROOT, child_environment
+from tests.processes import ROOT, python, story
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -24,14 +22,8 @@ def scripts():
 def test_the_code_of_a_page_runs(code, tmp_path):
     (tmp_path / "page.py").write_text(code, "utf-8")
     runner = ["-m", "pytest", "-p", "ovrtx_device.testing.plugin"] if "\ndef test_" in code else []
-    done = subprocess.run(
-        [sys.executable, *runner, "page.py"],
-        cwd=tmp_path,
-        env=child_environment(),
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    done = python(*runner, "page.py", cwd=tmp_path)
+    assert done.returncode == 0, story(done)
     assert "Traceback" not in done.stderr
 
 

@@ -11,7 +11,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
-from tests.gpu_support import non_blocking_stream
+from tests.gpu_support import STREAMS
 from tests.integration.isaac_lab import PATHS, Pixels, running
 from tests.processes import python, story
 from tests.support import held
@@ -25,11 +25,6 @@ pytestmark = [
 ]
 
 VERSION = "0.5.1"  # the release that Isaac Lab 3.0 pins
-STREAMS = {
-    "warp": lambda device: device.stream,
-    "non-blocking": non_blocking_stream,
-    "default": lambda device: wp.Stream(device, cuda_stream=0),
-}
 COLORED = {"colorize_semantic_segmentation": True, "colorize_instance_segmentation": True}
 SEGMENTATION = [("semantic_segmentation", "instance_segmentation")]
 
@@ -99,7 +94,7 @@ def test_materials_arrive_while_their_gpu_is_current(path):
     assert sum(attribute == "inputs:diffuseColor" for _, attribute in frames[-1].scene) == 3
 
 
-def test_finding_its_materials_need_their_gpu_to_be_warps_current_one():
+def test_materials_fail_while_another_gpu_is_current():
     """A fault of Isaac Lab 3.0.0: it makes its event on the materials' GPU, and records it on the current one."""
     said = "Event from device cuda:1 cannot be recorded on stream from device cuda:0"
     with pytest.raises(RuntimeError, match=said), simulated("bindings", "warp", materials=True) as lab:

@@ -2,15 +2,13 @@
 
 import importlib.util
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import warp as wp
 
 from ovrtx_device.stage import StageWriter, read_attribute
-from tests.processes import ROOT, child_environment
+from tests.processes import ROOT, python
 from tests.support import held
 
 pytestmark = [
@@ -63,8 +61,7 @@ def test_the_stage_follows_newton(stage, device):
 
 
 def test_the_script_shows_the_last_arm_falling_and_starting_again(device, tmp_path):
-    command = [sys.executable, ROOT / "examples" / "newton_stage.py", "--device", str(device), "--frames", "23"]
-    done = subprocess.run(command, cwd=tmp_path, env=child_environment(), capture_output=True, text=True)
+    done = python(ROOT / "examples" / "newton_stage.py", "--device", device, "--frames", "23", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     rows = np.array([re.findall(r"-?[\d.]+", line) for line in done.stdout.splitlines() if line[:6] == "frame "], float)
     assert rows[:, 0].tolist() == [10, 20, 23]
