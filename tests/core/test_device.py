@@ -1,4 +1,4 @@
-"""The device adapter: the one seam for mocks, and the one record for each device."""
+"""The device adapter: proxies around a device, and which GPU is current when a tensor is exported."""
 
 import contextlib
 from types import SimpleNamespace

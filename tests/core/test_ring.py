@@ -55,7 +55,7 @@ def test_running_out_of_memory_half_way_frees_nothing_in_use(gpu, raw, mocker):
     zeros = mocker.patch.object(wp, "zeros", side_effect=[mocker.DEFAULT, MemoryError], wraps=wp.zeros)
     with pytest.raises(MemoryError):
         buffered(raw, gpu)
-    gc.collect()
+    gc.collect()  # the simulation reports a buffer that is freed while it is being zeroed
     assert zeros.call_count == 2
 
 

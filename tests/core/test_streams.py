@@ -79,7 +79,7 @@ def test_each_entry_refuses_a_capture(device, raw):
     assert raw.mock_calls == []
 
 
-def test_devices_are_checked_at_the_side_doors(simulated, gpu, raw, mocker):
+def test_a_stage_writers_device_an_imported_array_and_a_context_are_checked_too(simulated, gpu, raw, mocker):
     with pytest.raises(TypeError, match="resolve_device"):
         StageWriter(mocker.Mock(), "cuda:1")
     mocker.patch.object(wp, "from_dlpack", return_value=wp.zeros(3, wp.mat44d, "cuda:0"))

@@ -218,7 +218,7 @@ def test_a_buffer_that_grew_for_a_refused_block_is_zeroed_before_the_next_fills_
         with pytest.raises(TypeError), map_attribute_for_warp_writes(binding, gpu, wp.vec3f):
             pass
         gpu.set_stream(simulated.non_blocking_stream(gpu), sync=False)
-        frame(binding, gpu)
+        frame(binding, gpu)  # the simulation reports a fill that races with the zeroing
 
 
 def test_a_resize_is_refused_during_a_capture_and_retires_the_arrays_of_the_old_size(cpu, raw):

@@ -1,4 +1,4 @@
-"""The description of ovrtx's calls, as the checker hears it. The gallery of wrong renderers is in its own tests."""
+"""Which ovrtx calls the checker takes to read, write and order GPU memory. Whole renderers are in gallery.py."""
 
 import contextlib
 import gc

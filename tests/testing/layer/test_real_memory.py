@@ -1,4 +1,4 @@
-"""Layouts that a real GPU's memory has and a simulated one's does not, told to the description directly."""
+"""Layouts that a real GPU's memory has and a simulated one's does not, given straight to ``StageWork``."""
 
 from types import SimpleNamespace
 

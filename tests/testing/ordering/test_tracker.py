@@ -1,4 +1,4 @@
-"""The rule book on its own: random programs against a model with no clocks, and what a report says."""
+"""The race tracker without Warp: random programs against a model with no clocks, and what a report says."""
 
 import _thread
 import random

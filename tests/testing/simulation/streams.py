@@ -14,7 +14,7 @@ def raises(fault):
 
 @contextlib.contextmanager
 def two_streams(fault=None):
-    """Two unrelated streams and two settled arrays; the block must raise ``fault``, or nothing if that is None."""
+    """Two unrelated streams and two idle arrays; the block must raise ``fault``, or nothing if that is None."""
     with raises(fault), simulated_gpus(2) as gpus:
         a, b = wp.zeros(8), wp.zeros(8)
         wp.synchronize()
