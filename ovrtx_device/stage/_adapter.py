@@ -33,6 +33,25 @@ class StageOperation(PendingOperation):
                 raise
 
 
+class Marker:
+    """An operation that changes nothing, queued to learn the number that the stage has reached.
+
+    It seals ordinal 0, where the floor starts. A question would not do, because its release blocks while a write runs.
+    """
+
+    def __init__(self, stage: Any) -> None:
+        self._stage = stage
+        self._operation = stage.__class__.advance_write_floor(stage, 0)  # a spy on the stage sees only real seals
+        self.number = number_of(self._operation)
+
+    def wait(self) -> None:
+        unless_destroyed(self._release)
+
+    def _release(self) -> None:
+        if self._stage.release_op(self._operation.op_id):  # far cheaper than a wait, but refused until it has run
+            self._operation.wait()
+
+
 def import_ovstage() -> Any:
     """The ``ovstage`` module, looked up at each use because tests replace it."""
     try:

@@ -15,6 +15,7 @@ from ovrtx_device._core.lifetimes import clean_up_when_dropped, register_operati
 from ovrtx_device._core.operations import PendingOperation, wait_for_all
 from ovrtx_device._core.ring import Ring
 from ovrtx_device.stage._adapter import (
+    Marker,
     StageOperation,
     answers_questions,
     has_code,
@@ -42,8 +43,9 @@ class Frames:
     """Gives each write its ordinal, and seals frames.
 
     Asking for the write floor waits for everything that is queued, so an ordinary frame never does. ovstage refuses at
-    once a write at or below the floor, and numbers its operations: if the seal's number follows that of the last write,
-    nobody sealed in between.
+    once a write at or below the floor, and numbers its operations: if a marker's number follows that of our last write
+    or seal, nobody has sealed since. The next seal's own number would tell too late, because sealing an ordinal a
+    second time succeeds and leaves no trace.
     """
 
     def __init__(self, stage: Any, adapter: DeviceAdapter) -> None:
@@ -57,22 +59,22 @@ class Frames:
         self._floor = _known_floors.setdefault(id(stage), _KnownFloor()) if self.can_ask else _KnownFloor()
         self._host_writes: list[PendingOperation] = []
         self._sealing: list[PendingOperation] = []  # the writes and the seal of a commit that was not waited for
-        self._written_at: int | None = None
-        self._last_write_number: int | None = None
-        self._expects_other_seals = False
+        self._markers: list[PendingOperation] = []
+        self._written_at = -1
+        self._last_number: int | None = None  # of our last write, marker or seal
         register_operation_owner(adapter, self)
-        clean_up_when_dropped(self, adapter, functools.partial(_wait_for_each, self._sealing, self._host_writes))
+        wait = functools.partial(_wait_for_each, self._sealing, self._host_writes, self._markers)
+        clean_up_when_dropped(self, adapter, wait)
 
     def pending_operations(self) -> list[PendingOperation]:
         """Those that no ring owns."""
-        return self._sealing + self._host_writes
+        return self._sealing + self._host_writes + self._markers
 
     def open_ordinal(self) -> int:
-        """The ordinal for the application to edit the stage at. Whoever is given it may also seal it."""
+        """The ordinal for the application to edit the stage at."""
         if self.follows_floor and self.can_ask:
             unless_destroyed(self._ask_floor)
             self._rise()
-            self._expects_other_seals = True
         return self.ordinal
 
     def write(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
@@ -92,7 +94,7 @@ class Frames:
                 if self._ask_floor(attribute) < self.ordinal:
                     raise
             return self.write(query, attribute, tensors, options)
-        self._written_at, self._last_write_number = self.ordinal, number_of(operation)
+        self._written_at, self._last_number = self.ordinal, number_of(operation)
         return StageOperation(operation, self.stage)
 
     def write_from_host(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
@@ -110,33 +112,39 @@ class Frames:
 
     def commit(self, wait: bool) -> int:
         writes = self._pending_writes()
-        try:
-            if awaited := self._sealing + writes if wait else self._sealing:
-                wait_for_all(awaited)
-        except RuntimeError as error:
-            if has_code(error, "OP_FAILED"):  # perhaps behind a seal that had not run yet when the write was accepted
-                self._expects_other_seals = True
-            raise
-        asks_first = self.can_ask and (self._expects_other_seals or self._written_at != self.ordinal)
-        was_sealed = asks_first and self._ask_floor() >= self.ordinal
-        self._expects_other_seals = was_sealed and self._written_at == self.ordinal
-        sealed, number = self._seal(writes)
-        if self.can_ask and not asks_first and self._last_write_number and number != self._last_write_number + 1:
-            self._expects_other_seals = True  # only asking first can tell of another seal of this very ordinal
-            if self._ask_floor() > sealed:
-                self._sealing.pop().wait()
-                self.ordinal = sealed
-                sealed, _ = self._seal(writes)
+        must_ask = self.can_ask and self._others_may_have_sealed()
+        self._wait(self._sealing + writes if wait else self._sealing)
+        if must_ask:
+            self._ask_floor()
+        sealed = self._seal(writes)
         if wait:
             self._sealing[-1].wait()
             self._sealing.clear()
+        while len(self._markers) > (0 if wait else 1):  # each has run by the time that its frame is sealed
+            self._markers.pop(0).wait()
         return sealed
 
     def flush(self) -> None:
-        wait_for_all(self._sealing + self._pending_writes())
+        self._wait(self._sealing + self._pending_writes())
         self._host_writes.clear()
 
-    def _seal(self, writes: list[PendingOperation]) -> tuple[int, int | None]:
+    def _wait(self, operations: list[PendingOperation]) -> None:
+        try:
+            wait_for_all(operations)
+        except RuntimeError as error:
+            if has_code(error, "OP_FAILED"):  # perhaps behind a seal that had not run yet when the write was accepted
+                self._last_number = None
+            raise
+
+    def _others_may_have_sealed(self) -> bool:
+        marker = Marker(self.stage)
+        self._markers.append(PendingOperation(marker))
+        if not self._last_number or marker.number != self._last_number + 1 or self._written_at > self.ordinal:
+            return True
+        self._last_number = marker.number
+        return False
+
+    def _seal(self, writes: list[PendingOperation]) -> int:
         with self._floor.lock:
             self._rise()
             sealed = self.ordinal
@@ -149,8 +157,9 @@ class Frames:
             seal = self.stage.advance_write_floor(ordinal=sealed)
             self._sealing[:] = [*writes, StageOperation(seal, self.stage)]
             self._host_writes.clear()
+            self._last_number = number_of(seal)
             self._floor.ordinal = max(self._floor.ordinal, sealed)
-        return sealed, number_of(seal)
+        return sealed
 
     def _pending_writes(self) -> list[PendingOperation]:
         writes = self._host_writes.copy()

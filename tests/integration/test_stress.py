@@ -316,12 +316,12 @@ class History(RuleBasedStateMachine):
         if fault not in LOSES and (not said or "KeyboardInt" in said):
             store.may_be_at = {number, *(store.may_be_at if said else ())}
 
-    @rule(pick=PICK)
-    def someone_else_seals(self, pick):
+    @rule(pick=PICK, ahead=st.integers(0, 1))
+    def someone_else_seals(self, pick, ahead):
         store = self.stores[pick % 2]
         if store.writer and not store.destroyed:
-            store.seal(store.ordinal + 1).wait()
-            store.ordinal, store.overtaken = store.ordinal + 2, store.follows
+            store.seal(store.ordinal + ahead).wait()
+            store.ordinal, store.overtaken = store.ordinal + ahead + 1, store.follows
             if not store.follows:
                 store.writer.ordinal = store.ordinal
 

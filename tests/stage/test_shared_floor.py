@@ -58,6 +58,23 @@ def test_someone_who_seals_the_ordinal_that_the_writer_gave_out(writer, stage):
         assert writer.commit() == theirs + 1
 
 
+@pytest.mark.parametrize("wait", [True, False])
+@pytest.mark.parametrize("they_wait", [True, False])
+@pytest.mark.parametrize("written", [True, False])
+def test_the_first_time_that_someone_seals_exactly_the_open_ordinal(written, they_wait, wait, writer, stage):
+    binding = writer.bind(PATHS, "mine", float)
+    write(binding, 1)
+    assert writer.commit(wait=wait) == 1
+    if written:
+        write(binding, 2)
+    theirs = stage.advance_write_floor(2)
+    if they_wait:
+        theirs.wait()
+    assert writer.commit(wait=wait) == 3
+    writer.flush()
+    assert numbers(stage, PATHS, "mine") == [[1 + written]] * 3
+
+
 def test_someone_who_keeps_sealing_in_the_middle_of_frames(writer, stage):
     binding, ordinal = writer.bind(PATHS, "mine", float), 0
     for ahead in (5, 1, 1, 1):
@@ -118,17 +135,47 @@ def test_a_frame_in_which_nobody_else_sealed_asks_nothing(wait, room, stage, moc
 
 
 @pytest.mark.parametrize("written", [True, False])
+def test_a_commit_waits_for_its_writes_and_its_seal_and_nothing_else(written, writer, stage, mocker):
+    binding = writer.bind(PATHS, "mine", float)
+    writer.commit()
+    waits = mocker.spy(stage, "_wait_and_release")
+    for frame in range(5):
+        if written:
+            write(binding, frame)
+        writer.commit()
+    assert waits.call_count == 5 * (written + 1)
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_ovstage_is_left_with_no_record_of_a_frames_operations(wait, writer, stage):
+    import ovstage
+
+    def still_recorded():
+        return sum(stage.wait_op_raw(number) == ovstage.ErrorCode.OK for number in range(1, 100))
+
+    binding = writer.bind(PATHS, "mine", float)
+    for frame in range(10):
+        write(binding, frame)
+        writer.commit(wait=wait)
+    assert still_recorded() == (0 if wait else 3)  # the write, the marker and the seal that are in flight
+    writer.close()
+    assert still_recorded() == 0
+
+
+@pytest.mark.parametrize("floor", [2, 10])
+@pytest.mark.parametrize("written", [True, False])
 @pytest.mark.parametrize("given", ["at first", "later"])
-def test_an_explicit_ordinal_keeps_its_meaning_and_warns_once_it_is_sealed(given, written, stage, device):
+def test_an_explicit_ordinal_keeps_its_meaning_and_warns_once_it_is_sealed(given, written, floor, stage, device):
     with StageWriter(stage, device, 2 if given == "at first" else None) as writer:
         if given == "later":
             writer.ordinal = 2
         binding = writer.bind(PATHS, "mine", float)
         if written:
             write(binding, 1)
-        stage.advance_write_floor(10).wait()
-        with pytest.warns(RuntimeWarning, match="Ordinal 2 was sealed before this commit: the write floor is 10"):
+        stage.advance_write_floor(floor).wait()
+        with pytest.warns(RuntimeWarning, match=f"Ordinal 2 was sealed before this commit: the write floor is {floor}"):
             assert writer.commit() == 2
+        stage.advance_write_floor(10).wait()
         with pytest.raises(RuntimeError, match="WRITE_FLOOR"):
             write(binding, 2)
         assert writer.ordinal == 3

@@ -83,6 +83,8 @@ class StageRecording:
         if not record.is_recording():
             return call.run()
         arguments = {} if name == "Query.release" else call.arguments()
+        if name == "Stage.advance_write_floor" and arguments["ordinal"] == 0:  # a StageWriter's marker, and no seal
+            return call.run()
         return record.run_recorded(name, arguments, functools.partial(self._run_or_fail, call))
 
     def _run_or_fail(self, call: Intercepted) -> Any:
