@@ -159,17 +159,16 @@ class GpuWatcher:
     def poll(self, what: Stream | Event, is_finished: bool) -> bool:
         """The answer that the program gets when it asks whether work is finished.
 
-        As on a simulated GPU, the first one is "not yet" unless the host has waited for that work. Otherwise a single
-        look would hide a race whenever the GPU was quick.
+        As on a simulated GPU, the first one is "not yet" unless the host has waited for that work, and asking again
+        counts as a wait. If the GPU's own answer decided that, a quick GPU would hide a race that a slow one shows.
         """
         if self.in_library or self._ordering.host_has_seen(self._queued(what)):
             return is_finished
         if what not in self._polled:
             self._polled.add(what)
             return False
-        if is_finished:
-            self._polled.discard(what)
-            self.finish(what)
+        self._polled.discard(what)
+        self.finish(what)
         return is_finished
 
     def allocated(self, address: int, size: int, gpu: int | None, pool_stream: Stream | None = None) -> Buffer:

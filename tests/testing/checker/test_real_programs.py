@@ -9,18 +9,12 @@ import pytest
 import warp as wp
 
 from ovrtx_device.testing import ovrtx_doubles
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import STREAMS, delay
 from tests.processes import ROOT, python, story
 from tests.testing import kernels
 from tests.testing.checker.machines import Machine
 
 pytestmark = pytest.mark.slow
-
-STREAMS = {
-    "warp": lambda device: device.stream,
-    "non-blocking": non_blocking_stream,
-    "default": lambda device: wp.Stream(device, cuda_stream=0),
-}
 
 
 def needs(package):

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import warp as wp
+from warp._src import context
 
 from ovrtx_device.testing._checker.cuda import Allocation
 from ovrtx_device.testing._ordering.accesses import Buffer
@@ -15,8 +16,9 @@ from ovrtx_device.testing._ordering.history import Access
 from ovrtx_device.testing._ordering.watcher import running_watcher
 from tests.gpu_support import delay, non_blocking_stream
 from tests.testing import kernels
-from tests.testing.checker.machines import Machine
+from tests.testing.checker.machines import Machine, simulated_machine
 
+NOT_READY = 600  # cudaErrorNotReady
 both_ways = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
 
 
@@ -91,6 +93,20 @@ def test_what_orders_two_streams(machine, name):
         (FENCES | NON_FENCES)[name](first, second)
         ANOTHER.clear()
         wp.launch(kernels.add_one, 8, [a, b], stream=second)
+
+
+@pytest.mark.parametrize("looks", [1, 2, 3])
+@pytest.mark.parametrize("is_quick", [True, False], ids=["quick", "slow"])
+@pytest.mark.parametrize("kind", ["stream", "event"])
+def test_the_verdict_on_a_poll_is_the_same_on_a_quick_gpu_and_a_slow_one(kind, is_quick, looks):
+    with simulated_machine() as machine:
+        setattr(context.runtime.core, f"wp_cuda_{kind}_query", lambda handle: 0 if is_quick else NOT_READY)
+        with two_streams(machine, looks == 1 and "race") as (first, second, a, b):
+            wp.launch(kernels.fill, 8, [a, 1.0], stream=first)
+            polled = first if kind == "stream" else first.record_event()
+            answers = [polled.is_complete for _ in range(looks)]
+            wp.launch(kernels.add_one, 8, [a, b], stream=second)
+    assert answers == [False] + [is_quick] * (looks - 1)
 
 
 def test_the_report_names_the_buffer_the_streams_the_lines_the_fix_and_a_count(machine):
