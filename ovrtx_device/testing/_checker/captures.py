@@ -43,8 +43,7 @@ class Graph:
         work, inside = self._nodes[-1], []
         assert isinstance(work, dict)
         for use, buffer in located:
-            by = f"{use.by}, captured at {site.file}:{site.line} and replayed"
-            work[buffer, use.view, use.reads, use.writes, use.atomic] = dataclasses.replace(use, by=by), buffer
+            work[buffer, use.view, use.reads, use.writes, use.atomic] = use.in_replay(site), buffer
             if buffer not in self._buffers_inside:
                 self._buffers_inside[buffer] = dataclasses.replace(buffer, history=History())
             inside.append((use, self._buffers_inside[buffer]))

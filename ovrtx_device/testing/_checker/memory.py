@@ -53,7 +53,7 @@ class RealBuffers(BufferIndex):
             return None
         if allocation.serial not in self._unseen:
             site = user_site()
-            label = f"the memory first seen at {site.file}:{site.line}"
+            label = f"the memory first seen at {site.location}"
             buffer = Buffer(allocation.address, allocation.size, allocation.gpu, False, site, label)
             self._unseen[allocation.serial] = buffer
             if len(self._unseen) > _REMEMBERED:

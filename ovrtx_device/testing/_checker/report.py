@@ -89,7 +89,7 @@ class Report:
         accepted = len(self._accepted_by) - len(self.findings)
         lines = [_counted(len(self.findings), "finding") + (f", and {accepted} accepted." if accepted else ".")]
         for finding in self.findings:
-            places = " and ".join(dict.fromkeys(f"{site.file}:{site.line}" for _, site in finding.steps))
+            places = " and ".join(dict.fromkeys(site.location for _, site in finding.steps))
             lines.append(f"  {finding.kind}, {_counted(finding.count, 'time')}: {places}")
         unused = self._patterns.keys() - self._accepted_by.values()
         lines += [f"No finding matched the accepted text {text!r}." for text in sorted(unused)]

@@ -238,7 +238,7 @@ class _TorchHooks:
 
     def _new_buffer(self, address: int, size: int, gpu: int | None) -> Buffer:
         buffer = self._watcher.allocated(address, size, gpu)
-        buffer.label = f"the torch tensor from {buffer.site.file}:{buffer.site.line}"
+        buffer.label = f"the torch tensor from {buffer.site.location}"
         return buffer
 
     def _record_stream(self, tensor: Any, stream: Any) -> None:

@@ -19,7 +19,7 @@ from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._layer.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.clocks import Event, Stream
-from ovrtx_device.testing._ordering.warp_calls import native_call
+from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS, address_of
 
 _NOT_READY = 600  # cudaErrorNotReady
@@ -109,8 +109,8 @@ class _WarpHooks:
         if name == "cuda_launch_kernel":
             return functools.partial(self._launch, function)
         before, after = getattr(self, f"_before_{name}", None), getattr(self, f"_after_{name}", None)
-        if after is None and native_call(name):
-            after = functools.partial(self._native_work, name)
+        if after is None and (described := native_call(name)):
+            after = functools.partial(self._native_work, described)
         elif DESTROYS.fullmatch(name):
             before = self._geometry_destroyed
         elif before is None and after is None:
@@ -155,9 +155,7 @@ class _WarpHooks:
     def _before_cuda_unload_module(self, *_: Any) -> None:
         self._work.forget_kernels()
 
-    def _native_work(self, name: str, result: Any, *args: Any) -> None:
-        call = native_call(name)
-        assert call is not None
+    def _native_work(self, call: NativeCall, result: Any, *args: Any) -> None:
         if call.takes_id and args[0] not in self._geometry_contexts:
             self._watcher.report.not_seen["meshes, grids and volumes made before the check began"] += 1
             return
@@ -191,8 +189,7 @@ class _WarpHooks:
     def _after_memcpy_h2h(self, done: bool, target: Any, source: Any, size: int) -> None:
         target, source = address_of(target), address_of(source)
         if self._watcher.buffers.find_seen(target) or self._watcher.buffers.find_seen(source):
-            uses = [Use(View.of_bytes(source, size), "a copy", reads=True)]
-            uses.append(Use(View.of_bytes(target, size), "a copy", writes=True))
+            uses = contiguous_copy_uses(target, source, size, anywhere=False)
             self._watcher.work("Warp copies and fills", None, uses)
 
     # Memory. A free is noted first, since another thread can be given the address as soon as it is done.

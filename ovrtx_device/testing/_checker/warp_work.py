@@ -12,7 +12,7 @@ from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.reports import Site, user_site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses
-from ovrtx_device.testing._ordering.warp_calls import NativeCall
+from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses
 from ovrtx_device.testing._ordering.warp_geometry import CREATES, address_of, created_geometry
 from ovrtx_device.testing._ordering.warp_kernels import KernelPlan, WarpMemory, plan_of
 
@@ -99,9 +99,10 @@ class WarpWork:
         key = (site, target, source, size)
         part = self._copies.get(key)
         if part is None or not _is_in_place(part, stream.gpu):
-            by, copies = "a copy" if source else "a fill", bool(source)
-            uses = [Use(View.of_bytes(source, size), by, reads=True, anywhere=True)] if copies else []
-            uses.append(Use(View.of_bytes(target, size), by, writes=True, anywhere=copies))
+            if source:
+                uses = contiguous_copy_uses(target, source, size, anywhere=True)
+            else:
+                uses = [Use(View.of_bytes(target, size), "a fill", writes=True)]
             part = self._locate(self._copies, key, uses, stream, site)
         watcher.repeat(stream, (part,), site)
 
@@ -117,7 +118,7 @@ class WarpWork:
         geometry = self._memory.geometries[result] = created_geometry(call.name, args, result, self._core)
         if geometry.kind != "volume" or result != address_of(args[1]):  # else it lies in an array of the caller's
             buffer = self._own[result] = self._watcher.allocated(result, geometry.own.shape[0], stream.gpu)
-            buffer.label = f"the {geometry.kind} made at {buffer.site.file}:{buffer.site.line}"
+            buffer.label = f"the {geometry.kind} made at {buffer.site.location}"
         if geometry.kind == "volume" and not self._watcher.capture_on(stream):
             self._watcher.finish(stream)  # Warp reads the grid's header back
         self._forget_launches()

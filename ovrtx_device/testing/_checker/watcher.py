@@ -151,7 +151,7 @@ class GpuWatcher:
         """The host has waited for a stream, an event or a whole GPU."""
         if not self.in_library:
             self.report.watched["host waits"] += 1
-            self.host_wait(self._queued(what))
+            self.host_wait(self._ordering.work_behind(what))
 
     def host_wait(self, clock: Clock) -> None:
         self._ordering.host_wait(clock)
@@ -162,7 +162,7 @@ class GpuWatcher:
         As on a simulated GPU, the first one is "not yet" unless the host has waited for that work, and asking again
         counts as a wait. If the GPU's own answer decided that, a quick GPU would hide a race that a slow one shows.
         """
-        if self.in_library or self._ordering.host_has_seen(self._queued(what)):
+        if self.in_library or self._ordering.host_has_seen(self._ordering.work_behind(what)):
             return is_finished
         if what not in self._polled:
             self._polled.add(what)
@@ -236,8 +236,3 @@ class GpuWatcher:
     def _new_stream(self, key: object, facts: StreamFacts) -> Stream:
         self._streams[key] = self._ordering.new_stream(facts.gpu, blocking=facts.blocking)
         return self._streams[key]
-
-    def _queued(self, what: Stream | Event | int) -> Clock:
-        if isinstance(what, int):
-            return self._ordering.queued_on_gpu(what)
-        return what.clock if isinstance(what, Event) else self._ordering.queued_on(what)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import bisect
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ovrtx_device.testing._ordering.history import History
 from ovrtx_device.testing._ordering.reports import Advice, Site
@@ -26,6 +26,10 @@ class Use:
     """False for a kernel: it may write only some of the elements."""
     anywhere: bool = False
     """True for the ends of a copy, which may lie on any device."""
+
+    def in_replay(self, captured_at: Site) -> Use:
+        """The same use, as the replay of a graph makes it."""
+        return replace(self, by=f"{self.by.rstrip(',')}, captured at {captured_at.location} and replayed")
 
 
 @dataclass(eq=False)
@@ -50,7 +54,7 @@ class Buffer:
         return "pinned host memory" if self.gpu is None else f"cuda:{self.gpu}"
 
     def __str__(self) -> str:
-        name = self.label or f"the buffer allocated at {self.site.file}:{self.site.line}"
+        name = self.label or f"the buffer allocated at {self.site.location}"
         return f"{name} ({self.size} bytes, {self.place})"
 
 

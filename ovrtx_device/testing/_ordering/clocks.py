@@ -127,6 +127,12 @@ class Ordering:
     def queued_on_gpu(self, gpu: int) -> Clock:
         return joined(self._queued[gpu])
 
+    def work_behind(self, what: Stream | Event | int) -> Clock:
+        """What the host waits for when it waits for a stream, an event or a whole GPU."""
+        if isinstance(what, int):
+            return self.queued_on_gpu(what)
+        return what.clock if isinstance(what, Event) else self.queued_on(what)
+
     def host_wait(self, clock: Clock) -> None:
         self._last_enqueued = None  # so that its clock sheds what is now finished
         for timeline, count in clock.items():

@@ -44,11 +44,15 @@ class Site(NamedTuple):
     line: int
 
     @property
+    def location(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
     def source(self) -> str:
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}" + (f": {self.source}" if self.source else "")
+        return self.location + (f": {self.source}" if self.source else "")
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What Warp's native calls touch, other than launches and contiguous copies. No memory is read here.
+"""What Warp's native calls touch, other than launches. No memory is read here.
 
 Each of them works on the current stream of its GPU.
 """
@@ -38,6 +38,13 @@ class NativeCall:
             return touched
         read, written = touched
         return [Use(view, self.by, reads=True) for view in read] + [Use(view, self.by, writes=True) for view in written]
+
+
+def contiguous_copy_uses(target: int, source: int, size: int, *, anywhere: bool) -> list[Use]:
+    return [
+        Use(View.of_bytes(source, size), "a copy", reads=True, anywhere=anywhere),
+        Use(View.of_bytes(target, size), "a copy", writes=True, anywhere=anywhere),
+    ]
 
 
 @functools.cache

@@ -10,10 +10,10 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
 from ovrtx_device.testing._ordering.reports import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
+from ovrtx_device.testing._ordering.warp_calls import contiguous_copy_uses
 from ovrtx_device.testing._ordering.warp_kernels import WarpMemory
 from ovrtx_device.testing._simulation.captures import Captures
 from ovrtx_device.testing._simulation.graphs import Graph, Node, Work
@@ -45,7 +45,8 @@ class SimulatedDriver:
         self.retargeted: weakref.WeakSet[Node] = weakref.WeakSet()
         self.thread = _ThreadState()
         self.lock = threading.RLock()
-        """Held by whatever feeds the tracker, which is not made for threads."""
+        """Held by Warp's native calls and the ovstage layer, since the tracker is not made for threads. CPU launches,
+        torch operators, host reads and frees do not take it."""
         self.kept_until_verdict: list[object] = []
         self._ordering = self.tracker.ordering
         self._findings = self.tracker.findings
@@ -196,13 +197,13 @@ class SimulatedDriver:
     def finish(self, what: Stream | Event | int) -> bool:
         """Block the host on a stream, an event or a whole GPU."""
         self.captures.require_waitable(what)
-        self._host_wait(self._queued(what))
+        self._host_wait(self._ordering.work_behind(what))
         return True
 
     def is_finished(self, what: Stream | Event) -> bool:
         """Unfinished work is "not ready" the first time, so that both branches run and polling loops end."""
         self.captures.require_waitable(what)
-        clock = self._queued(what)
+        clock = self._ordering.work_behind(what)
         asked, self._asked[what] = self._asked.get(what), dict(clock)
         if asked == clock:
             self._host_wait(clock)
@@ -221,17 +222,17 @@ class SimulatedDriver:
 
     def copy(self, stream: Stream | None, target: int, source: int, size: int, kept: Sequence[object] = ()) -> bool:
         if stream is None:
-            uses = _copy_uses(target, source, size, anywhere=False)
+            uses = contiguous_copy_uses(target, source, size, anywhere=False)
             self.memory.run(None, uses, lambda: ctypes.memmove(target, source, size))
             return True
         self.submit(stream, self.copy_work(target, source, size, kept))
         if self.tracker.buffers.find(target) is None and not self.captures.of(stream):
-            self._host_wait(self._queued(stream))  # a copy to pageable memory blocks
+            self._host_wait(self._ordering.work_behind(stream))  # a copy to pageable memory blocks
         return True
 
     def copy_work(self, target: int, source: int, size: int, kept: Sequence[object] = ()) -> Work:
         """A copy on a stream. It keeps the objects in ``kept`` alive."""
-        uses = _copy_uses(target, source, size, anywhere=True)
+        uses = contiguous_copy_uses(target, source, size, anywhere=True)
 
         def frozen(_kept: object = kept) -> dict[str, object]:
             is_pageable = self.tracker.buffers.find(source) is None  # often a temporary, whose address says nothing
@@ -253,11 +254,6 @@ class SimulatedDriver:
         self.memory.check_pinned()
         self._ordering.host_wait(clock)
 
-    def _queued(self, what: Stream | Event | int) -> Clock:
-        if isinstance(what, int):
-            return self._ordering.queued_on_gpu(what)
-        return what.clock if isinstance(what, Event) else self._ordering.queued_on(what)
-
     def _reject_handle(self, kind: str, handle: int) -> None:
         if handle in self._destroyed:
             self._findings.fail(
@@ -267,10 +263,3 @@ class SimulatedDriver:
                 fix=f"Keep the wp.{kind.title()} itself, not only its handle, for as long as the handle is in use.",
             )
         self._findings.not_modelled(f"the {kind} with handle {handle}, which was not made in this simulation")
-
-
-def _copy_uses(target: int, source: int, size: int, anywhere: bool) -> list[Use]:
-    return [
-        Use(View.of_bytes(source, size), "a copy", reads=True, anywhere=anywhere),
-        Use(View.of_bytes(target, size), "a copy", writes=True, anywhere=anywhere),
-    ]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -89,6 +88,5 @@ class Graph:
                 yield from body.walk()
 
     def _run(self, node: Node, stream: Stream) -> None:
-        where = f"captured at {node.site.file}:{node.site.line} and replayed"
-        uses = [dataclasses.replace(use, by=f"{use.by.rstrip(',')}, {where}") for use in node.work.uses()]
+        uses = [use.in_replay(node.site) for use in node.work.uses()]
         self.memory.run(stream, uses, node.work.run)
