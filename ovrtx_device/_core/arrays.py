@@ -17,6 +17,7 @@ import numpy as np
 import warp as wp
 
 from ovrtx_device._core.device import DeviceAdapter, adapt, handle_of
+from ovrtx_device._core.dlpack_types import CPU, CUDA, MANAGED, PINNED
 from ovrtx_device._core.warp_internals import copy_at, has_open_capture, scalar_type_of, set_owner, shape_of
 
 # (DLPack type code, bits)
@@ -28,7 +29,6 @@ SCALARS: dict[tuple[int, int], Any] = {
 }
 _PYTHON_SCALARS = {float: wp.float32, int: wp.int32, bool: wp.bool}
 _MOST_TEMPLATES = 1024
-_CPU, _CUDA, _PINNED, _MANAGED = 1, 2, 3, 13
 _DLTENSOR = struct.Struct("PiiiBBHPPQ")  # data, device type and id, ndim, code, bits, lanes, shape, strides, offset
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -100,7 +100,7 @@ def import_tensor(
         if len(templates) >= _MOST_TEMPLATES:
             templates.clear()
         template = templates[kind, layout] = wp.array(
-            ptr=0, dtype=dtype, shape=shape, strides=strides, device=found.device, pinned=kind == _PINNED
+            ptr=0, dtype=dtype, shape=shape, strides=strides, device=found.device, pinned=kind == PINNED
         )
     return copy_at(template, data + offset, lease)
 
@@ -217,9 +217,9 @@ def _is_packed(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> b
 
 
 def _adapter_at(kind: int, index: int, expected: DeviceAdapter | None, what: str) -> DeviceAdapter:
-    if kind not in (_CUDA, _MANAGED, _CPU, _PINNED):
+    if kind not in (CUDA, MANAGED, CPU, PINNED):
         raise TypeError(f"Expected {what} in CPU or CUDA memory, found DLPack device type {int(kind)}.")
-    ordinal = index if kind in (_CUDA, _MANAGED) else -1
+    ordinal = index if kind in (CUDA, MANAGED) else -1
     if expected is not None and expected.memory.ordinal == ordinal:
         return expected if expected.memory is expected.device else adapt(expected.memory)
     return adapt(wp.get_cuda_device(ordinal) if ordinal >= 0 else wp.get_devices()[0])

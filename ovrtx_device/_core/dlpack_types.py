@@ -1,10 +1,12 @@
-"""From DLPack's description of a scalar type to NumPy's, and back."""
+"""DLPack's device types, and its description of a scalar type to and from NumPy's."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+
+CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 
 _CODES = {"i": 0, "u": 1, "f": 2, "b": 6}  # from NumPy's kinds to DLPack's
 _KINDS = {code: kind for kind, code in _CODES.items()}

@@ -29,4 +29,4 @@ class Renderer(renderer.Renderer):
     """
 
     def __init__(self, config: RendererConfig | None = None, *, painter: Painter | None = None) -> None:
-        super().__init__(config, state=Record((0, 5, 0), painter=painter or (lambda *_: None), for_tests=False))
+        super().__init__(config, state=Record((0, 5, 0), painter=painter or (lambda *_: None), is_strict=False))

@@ -36,7 +36,8 @@ class StageOperation(PendingOperation):
 class Marker:
     """An operation that changes nothing, queued to learn the number that the stage has reached.
 
-    It seals ordinal 0, where the floor starts. A question would not do, because its release blocks while a write runs.
+    It seals ordinal 0, where the floor starts. A query for the floor would have a number too, but releasing a query
+    blocks while a write runs.
     """
 
     def __init__(self, stage: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ovrtx_device._core.dlpack_types import scalar_of
+from ovrtx_device._core.dlpack_types import CPU, scalar_of
 from ovrtx_device.stage._adapter import LATEST, import_ovstage
 from ovrtx_device.stage._tensors import ValueType
 
@@ -52,7 +52,7 @@ class Column:
         return ValueType(scalar_of(tensor.dtype), lanes, bool(column.is_array), names.get(int(semantic), "NONE"))
 
     def is_on_gpu(self) -> bool:
-        return bool(self.tensor().__dlpack_device__()[0] != 1)
+        return bool(self.tensor().__dlpack_device__()[0] != CPU)
 
     def tensor(self) -> Any:
         """The DLPack tensor of a fixed-size attribute, on whichever device the read asked for."""

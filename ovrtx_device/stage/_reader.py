@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import import_tensor, size_of, view_of
 from ovrtx_device._core.device import DeviceAdapter, adapt
+from ovrtx_device._core.dlpack_types import CUDA
 from ovrtx_device._core.errors import require_method
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device.stage._adapter import (
@@ -29,7 +30,6 @@ from ovrtx_device.stage._tensors import ValueType
 
 wp.set_module_options({"enable_backward": False})
 
-_CUDA = 2  # DLPack's device type
 _BUILT_IN_TEXT = {  # which ovstage gives as plain integers
     **dict.fromkeys(["usd-prim-type", "usd-schemas", "usd-ancestor-types"], "TOKEN_ID"),
     **dict.fromkeys(["usd-path", "usd-parent", "usd-children"], "RELATIONSHIP_PATH_ID"),
@@ -151,7 +151,7 @@ def _read_on_gpu(
     """The values, unless they have to go through the host. With no event, a placed read is complete when it returns."""
     device = adapter.memory
     try:
-        with prims.read(attribute, ordinal, placement=import_ovstage().Placement(_CUDA, device.ordinal)) as columns:
+        with prims.read(attribute, ordinal, placement=import_ovstage().Placement(CUDA, device.ordinal)) as columns:
             stored = _common_type(prims, attribute, columns)
             if stored.is_array or stored.is_text or not all(column.is_on_gpu() for column in columns):
                 return None

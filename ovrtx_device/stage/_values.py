@@ -13,6 +13,7 @@ import warp as wp
 from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import SCALARS
+from ovrtx_device._core.dlpack_types import CPU, PINNED
 from ovrtx_device.stage._adapter import raw_id
 from ovrtx_device.stage._attributes import ASSET_PATH, RELATIONSHIP, STRING, TOKEN
 from ovrtx_device.stage._prims import is_prim_path
@@ -30,7 +31,7 @@ def on_host(value: Any) -> Any:
         return wp.dtype_to_numpy(type(value))(value.value)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return value
-    if value.__dlpack_device__()[0] not in (1, 3):
+    if value.__dlpack_device__()[0] not in (CPU, PINNED):
         raise TypeError("set takes values on the host, and this one is on a GPU. Write it through writer.bind(...).")
     return value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
 

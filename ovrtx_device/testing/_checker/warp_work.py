@@ -20,7 +20,7 @@ _VALUES_KEPT = 256  # for each parameter of each line, and for copies and fills
 
 
 class _Parameter:
-    """One that can lead to memory, on one line, and what each value that it had leads to. A value is its bytes."""
+    """A kernel parameter that can refer to memory, at one launch site. It keeps the accesses of each value passed."""
 
     def __init__(self, name: str, index: int, kinds: list[Any], count: int) -> None:
         """``kinds`` holds its type and, in a backward launch, its adjoint's, which is ``count`` arguments later."""
@@ -82,7 +82,7 @@ class WarpWork:
                     parameter.known, value, parameter.describe(value, function.plan, self._memory), stream, site
                 )
             else:
-                for _, buffer in part.located:  # _is_in_place, whose call would cost as much as all the rest
+                for _, buffer in part.located:  # _is_in_place, inlined: a call would double this loop's cost
                     if buffer.gpu != gpu or buffer.ended or not buffer.is_indexed:
                         part = self._locate(parameter.known, value, [use for use, _ in part.located], stream, site)
                         break

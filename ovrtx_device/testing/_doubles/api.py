@@ -51,8 +51,9 @@ class Doubles:
             return value
         known = ", ".join(f"{name} of {prim}" for prim, name in list(self._record.committed)[:5]) or "nothing"
         raise KeyError(
-            f"Expected a committed {attribute} of {path}; found {known}. Does the scene have that prim? What a stage "
-            "loaded, cloned or took through a map or a filter shows only once it is sealed, and while the stage lives."
+            f"Expected a committed {attribute} of {path}; found {known}. Does the scene have that prim? A value that "
+            "was loaded from USD, cloned, mapped or written through a filter query can be read only once it is sealed, "
+            "and until the stage is destroyed."
         )
 
     def fail_next(self, name: str, error: BaseException | None = None, *, on_wait: bool = False) -> None:

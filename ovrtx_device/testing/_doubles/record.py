@@ -55,7 +55,7 @@ class Record:
     real_ovstage: bool = False
     painter: Painter | None = None
     """Draws the images, in place of ``pixels``."""
-    for_tests: bool = True
+    is_strict: bool = True
     """False for the demo's back end, which runs outside any block, and does not report what its caller leaves open."""
 
 
@@ -130,11 +130,10 @@ def run_recorded(name: str, arguments: dict[str, Any], run: Callable[[], _R]) ->
         if not late and "unmap" not in name:  # a mapping ends even if ending it fails
             raise error
         _running.late_failure = error
-    _running.active = True
     try:
-        result = run()
+        with unrecorded():
+            result = run()
     finally:
-        _running.active = False
         unclaimed = take_late_failure()
     if unclaimed is not None:
         raise unclaimed

@@ -23,6 +23,9 @@ class DLDeviceType(enum.IntEnum):
     kDLCUDAManaged = 13
 
 
+GPU_DEVICE_TYPES = (DLDeviceType.kDLCUDA, DLDeviceType.kDLCUDAManaged)
+
+
 class DLDataType(ctypes.Structure):
     _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
 
@@ -54,7 +57,7 @@ def fields_of(tensor: Any) -> DLTensor:
 
 def gpu_of(tensor: DLTensor) -> int | None:
     device = tensor.device
-    return device.device_id if device.device_type in (DLDeviceType.kDLCUDA, DLDeviceType.kDLCUDAManaged) else None
+    return device.device_id if device.device_type in GPU_DEVICE_TYPES else None
 
 
 def is_compact(tensor: DLTensor) -> bool:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ovrtx_device.testing._layer.dlpack import DLDeviceType, gpu_memory, tensor_in
+from ovrtx_device.testing._layer.dlpack import GPU_DEVICE_TYPES, gpu_memory, tensor_in
 from ovrtx_device.testing._layer.patching import Depth, Intercepted, Patches
 from ovrtx_device.testing._ordering.hand_offs import Fence, GpuMemory
 from ovrtx_device.testing._ordering.ovrtx_calls import MappedAttribute, MappedOutput, RendererWork
@@ -18,7 +18,6 @@ from ovrtx_device.testing._ordering.watcher import Watcher
 
 _COPIED_IN_THE_CALL = 1  # DataAccess.SYNC
 _LINEAR_GPU_MEMORY = 2  # Device.CUDA
-_ON_A_GPU = (DLDeviceType.kDLCUDA, DLDeviceType.kDLCUDAManaged)
 _PAYLOADS = ("data", "tensor", "tensors", "dest")  # what the calls that move values name them
 _BLOCKING = "reset open_usd open_usd_from_string clone_usd update_from_stage read_array_attribute"
 
@@ -48,11 +47,11 @@ class _RendererCalls:
             ("Renderer", _with_twins("write_attribute write_array_attribute read_attribute"), self._transfer),
             ("Renderer", _with_twins("map_attribute"), self._map_attribute),
             ("Renderer", _with_twins("unmap_attribute"), self._unmap_attribute),
-            ("Renderer", _with_twins(_BLOCKING) + " destroy", self._other),
+            ("Renderer", _with_twins(_BLOCKING) + " destroy", self._operate),
             ("Renderer", _with_twins("step"), self._step),
             ("AttributeBinding", _with_twins("write"), self._transfer),
             ("AttributeBinding", "map", self._map_attribute),
-            ("AttributeBinding", "unbind", self._other),
+            ("AttributeBinding", "unbind", self._operate),
             ("AttributeMapping", _with_twins("unmap") + " __exit__", self._unmap_attribute),
             ("AttributeMapping", "__del__", self._unseen),
             ("Operation", "wait", self._wait),
@@ -94,9 +93,6 @@ class _RendererCalls:
                 work.expect_wait(operation, call.name)
                 self._remember(self._operations, result, operation, lambda: work.finish(operation))
         return result
-
-    def _other(self, call: Intercepted, work: RendererWork) -> Any:
-        return self._operate(call, work)
 
     def _step(self, call: Intercepted, work: RendererWork) -> Any:
         return self._operate(call, work, work.step)
@@ -194,7 +190,7 @@ def _with_twins(names: str) -> str:
 
 def _memory_of(tensor: Any, stream: int | None = None) -> list[GpuMemory]:
     """Asks as ovrtx asks. The producer may order ``stream`` behind its own, which the watcher has to hear of."""
-    if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] not in _ON_A_GPU:
+    if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] not in GPU_DEVICE_TYPES:
         return []
     capsule = tensor.__dlpack__() if stream is None else tensor.__dlpack__(stream=stream)
     return gpu_memory([tensor_in(capsule)])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ovrtx_device.stage._adapter import raw_id
-from ovrtx_device.testing._layer.dlpack import DLDeviceType, gpu_memory
+from ovrtx_device.testing._layer.dlpack import GPU_DEVICE_TYPES, DLDeviceType, gpu_memory
 from ovrtx_device.testing._layer.patching import Depth, Intercepted, Patches
 from ovrtx_device.testing._ordering.hand_offs import Fence, GpuMemory
 from ovrtx_device.testing._ordering.ovstage_calls import Placement, StageWork, Write
@@ -54,7 +54,7 @@ def attribute_name(ovstage: Any, stage: Any, attribute: Any) -> str:
 def placement_of(placement: Any) -> Placement | None:
     if placement is None:
         return None
-    on_gpu = placement.device_type in (DLDeviceType.kDLCUDA, DLDeviceType.kDLCUDAManaged)
+    on_gpu = placement.device_type in GPU_DEVICE_TYPES
     on_host = placement.device_type == DLDeviceType.kDLCPU
     return Placement(placement.device_id if on_gpu else None, on_host, placement.stream, placement.availability_event)
 

@@ -30,7 +30,7 @@ _KEEP_THE_TENSOR = (
 
 
 class RepeatedUses:
-    """What a line uses again and again, such as one argument of a launch. Its accesses are made once, and moved on."""
+    """Uses that one line repeats, such as an argument of a launch. Their accesses are made once, and then updated."""
 
     __slots__ = ("accesses", "located", "operation")
 

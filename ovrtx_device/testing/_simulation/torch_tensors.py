@@ -12,13 +12,12 @@ import torch
 import warp as wp
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ovrtx_device._core.dlpack_types import CUDA
 from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.reports import user_site
 from ovrtx_device.testing._simulation.api import running_driver
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
 from ovrtx_device.testing._simulation.graphs import Work
-
-_DLPACK_CUDA = 2
 
 
 def to_torch(real_to_torch: Any, array: wp.array, requires_grad: bool | None) -> torch.Tensor:
@@ -75,7 +74,7 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
         return self.cpu().numpy()
 
     def __dlpack_device__(self) -> tuple[Any, int]:
-        return _DLPACK_CUDA, self.get_device()
+        return CUDA, self.get_device()
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
         """As torch does, make the consumer's stream wait for torch's own, unless that is -1."""
@@ -130,7 +129,7 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False
 
 
 def _on_gpu(driver: SimulatedDriver, result: torch.Tensor, device: wp.Device, name: str) -> SimulatedTensor:
-    """Move an operator's result into the GPU's memory. That of torch is never freed under a stream's feet here."""
+    """Copy an operator's result to the simulated GPU. It is not pooled, so its free is never reported as a fault."""
     with wp.ScopedMempool(device, False):
         owner = wp.empty(max(result.nbytes, result.element_size()), wp.uint8, device)
     memory = torch.frombuffer((ctypes.c_uint8 * owner.size).from_address(owner.ptr), dtype=result.dtype)

@@ -47,7 +47,7 @@ class _CheckedRun:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         result = yield
-        if text := self._news():
+        if text := self._take_new_findings():
             if result.failed:
                 result.sections.append(("ovrtx_device: checked GPUs", text))
             else:
@@ -57,7 +57,7 @@ class _CheckedRun:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._block.close()
-        unblamed = self._news()  # what was left open, or happened outside any test
+        unblamed = self._take_new_findings()  # what was left open, or happened outside any test
         failed, summary = bool(unblamed or self._report.fault), f"{unblamed}\n{self._report.summary()}".lstrip()
         if (output := getattr(session.config, "workeroutput", None)) is not None:  # a worker of pytest-xdist
             output["ovrtx_device_check"] = (failed, summary)
@@ -79,7 +79,7 @@ class _CheckedRun:
         if failed and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def _news(self) -> str:
+    def _take_new_findings(self) -> str:
         news = [finding for finding in self._report.findings if finding.count > self._blamed.get(finding, 0)]
         self._blamed.update({finding: finding.count for finding in news})
         return "\n\n".join(map(str, news))

@@ -47,7 +47,7 @@ class Engine:
     """
 
     def __init__(self, state: record.Record, config: Any) -> None:
-        self.state, self.config, self.version, self.is_strict = state, config, state.version, state.for_tests
+        self.state, self.config, self.version, self.is_strict = state, config, state.version, state.is_strict
         every_gpu = [device.ordinal for device in wp.get_cuda_devices()] if self.is_strict else []
         self.gpus = [int(gpu) for gpu in config.active_cuda_gpus.split(",")] if config.active_cuda_gpus else every_gpu
         self._streams: dict[tuple[int | None, bool], ConsumerStream] = {}
