@@ -304,3 +304,21 @@ def test_a_read_into_a_gpu_array_is_ordered_on_its_stream_both_ways():
         run(lambda device: None)
     with pytest.raises(SimulationError, match=r"(?s)^Race.*Wait for the read"):
         run(stream_handle, waits=False)
+
+
+def test_a_removed_prim_takes_its_values_with_it(renderer):
+    layer = '#usda 1.0\n(\n defaultPrim = "A"\n)\ndef Sphere "A" {\n}'
+    reference = renderer.add_usd_reference_from_string(layer, "/A")
+    renderer.write_attribute(["/A", BALLS[0]], "radius", np.array([2.0, 3.0]))
+    renderer.remove_usd(reference)
+    renderer.add_usd_reference_from_string(layer, "/A")
+    with pytest.raises(RuntimeError, match="Nothing has written radius of /A"):
+        renderer.read_attribute("radius", ["/A"])
+    assert renderer.read_attribute("radius", BALLS[:1]).tolist() == [3.0]
+
+
+def test_two_prims_and_their_clones_may_hold_one_attribute_in_different_shapes(renderer):
+    for path, width in zip(BALLS, (4, 2), strict=True):
+        renderer.write_attribute([path], "v", np.ones((1, width)), prim_mode=renderer.PrimMode.CREATE_NEW)
+    renderer.clone_usd(BALLS[0], ["/Clone"])
+    assert [renderer.read_attribute("v", [path]).shape for path in (*BALLS, "/Clone")] == [(1, 4), (1, 2), (1, 4)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import re
 
 from ovrtx_device.testing._doubles.ovrtx.types import PrimMode
@@ -56,7 +57,10 @@ class Scene:
             raise RuntimeError(f"There is a prim {taken[0]} already, and ovrtx does not clone onto one.")
         below = [path for path in self.prims if f"{path}/".startswith(f"{source}/")]
         originals = {target + path.removeprefix(source): path for target in targets for path in below}
-        self._created |= {(new, name) for new, old in originals.items() for path, name in self._created if path == old}
+        created = collections.defaultdict(list)
+        for path, name in self._created:
+            created[path].append(name)
+        self._created |= {(new, name) for new, old in originals.items() for name in created[old]}
         self._replace(self.prims | {new: self.prims[old] for new, old in originals.items()})
         return originals
 

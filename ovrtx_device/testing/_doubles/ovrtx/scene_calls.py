@@ -55,6 +55,7 @@ class Renderer:
     def remove_usd_async(self, usd_handle: Any) -> Operation:
         self._engine.begin_scene_call("Renderer.remove_usd")
         self._engine.scene.remove_reference(raw_id(usd_handle))
+        self._engine.store.keep_only(self._engine.scene.prims)
         return Operation(self._engine, "remove_usd_async")
 
     @record.recorded
@@ -234,7 +235,9 @@ class Renderer:
         return Operation(self._engine, f"bind_attribute_async on {attribute!r}", result=binding)
 
     def _read(self, paths: list[str], attribute: str) -> NDArray[Any]:
-        return self._engine.read_on_host(paths, attribute).reshape(-1, *self._engine.store.shapes[attribute])
+        return self._engine.read_on_host(paths, attribute).reshape(
+            -1, *self._engine.store.shape_of(paths[0], attribute)
+        )
 
 
 def _text_of(path: str | os.PathLike[str]) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Container
 
 import warp as wp
 
@@ -15,9 +16,16 @@ class Store:
     def __init__(self, device: wp.Device) -> None:
         self.device = device
         self._values: dict[tuple[str, str], tuple[wp.array, int, int]] = {}  # an array, and a range of it
-        self.shapes: dict[str, tuple[int, ...]] = {}  # of one value of each attribute
+        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # of one value, by attribute and then by prim
 
-    def write(self, paths: list[str | None], attribute: str, rows: list[wp.array], in_use: list[object]) -> None:
+    def write(
+        self,
+        paths: list[str | None],
+        attribute: str,
+        rows: list[wp.array],
+        shape: tuple[int, ...],
+        in_use: list[object],
+    ) -> None:
         """Copy in one flat array for each prim, or one for all of them in equal parts. ``None`` skips a prim."""
         total = sum(row.size for row in rows)
         sizes = [row.size for row in rows] if len(rows) == len(paths) else [total // len(paths)] * len(paths)
@@ -25,16 +33,23 @@ class Store:
         for path, end, size in zip(paths, itertools.accumulate(sizes), sizes, strict=True):
             if path is not None:
                 self._values[attribute, path] = (column, end - size, end)
+                self._shapes.setdefault(attribute, {})[path] = shape
 
     def clear(self) -> None:
         self._values.clear()
 
+    def keep_only(self, paths: Container[str]) -> None:
+        self._values = {(name, path): place for (name, path), place in self._values.items() if path in paths}
+
+    def shape_of(self, path: str, attribute: str) -> tuple[int, ...]:
+        return self._shapes[attribute][path]
+
     def clone(self, originals: dict[str, str]) -> None:
         """Give each new prim the values of its original. No write changes a value in place, so they can share it."""
-        for attribute in self.shapes:
+        for attribute, shapes in self._shapes.items():
             for new, old in originals.items():
                 if place := self._values.get((attribute, old)):
-                    self._values[attribute, new] = place
+                    self._values[attribute, new], shapes[new] = place, shapes[old]
 
     def rows(self, paths: list[str], attribute: str) -> list[tuple[wp.array, int, int]]:
         if missing := [path for path in paths if (attribute, path) not in self._values]:

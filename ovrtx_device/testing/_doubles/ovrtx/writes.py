@@ -138,8 +138,7 @@ class Target:
         if source is not engine.home:  # the fence belongs to the data's GPU, and the store is elsewhere
             rows = [source.to_host(row) for row in rows]
         with engine.home.current() as in_use:
-            engine.store.write(paths, self.attribute, rows, in_use)
-        engine.store.shapes[self.attribute] = shape
+            engine.store.write(paths, self.attribute, rows, shape, in_use)
         written, shape = [path for path in paths if path], (-1, *shape) if self.is_array else shape
         for path, place in zip(written, engine.store.rows(written, self.attribute), strict=True):
             engine.state.committed[path, self.attribute] = functools.partial(_value, place, shape)
