@@ -42,7 +42,7 @@ class Marker:
 
     def __init__(self, stage: Any) -> None:
         self._stage = stage
-        self._operation = stage.__class__.advance_write_floor(stage, 0)  # a spy on the stage sees only real seals
+        self._operation = stage.__class__.advance_write_floor(stage, ordinal=0)  # hidden from a spy on the instance
         self.number = number_of(self._operation)
 
     def wait(self) -> None:

@@ -100,7 +100,7 @@ class Frames:
     def write_from_host(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
         """Start a write of memory that ``tensors`` keep alive. The next commit or flush reports a late failure."""
         if len(self._host_writes) >= _MOST_HOST_WRITES:
-            wait_for_all(self._host_writes)
+            self._wait(self._host_writes)
             self._host_writes.clear()
         try:
             self._host_writes.append(self.write(query, attribute, tensors, options))

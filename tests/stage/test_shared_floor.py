@@ -98,6 +98,33 @@ def test_a_write_that_fails_behind_a_seal_that_nobody_waited_for(writer, stage, 
     assert writer.commit() == 2
 
 
+def test_such_a_failure_may_also_be_reported_by_a_later_set(writer, stage, mocker):
+    import ovstage
+
+    write(writer.bind(PATHS, "mine", float), 1)
+    writer.commit()
+    writer.set(PATHS, "mine", 2.0)
+    late = mocker.Mock(op_id=stage.advance_write_floor(2).op_id)  # so that no gap gives the seal away
+    late.wait.side_effect = ovstage.OvstageError(ovstage.ErrorCode.OP_FAILED, "write floor violation")
+    mocker.patch.object(stage, "write_attribute", return_value=late)
+    mocker.patch("ovrtx_device.stage._frames._MOST_HOST_WRITES", 2)
+    writer.set(PATHS, "mine", 3.0)
+    with pytest.raises(RuntimeError, match="write floor"):
+        writer.set(PATHS, "mine", 4.0)
+    assert writer.commit() == 3
+
+
+def test_a_subclass_of_the_stage_may_take_the_ordinal_only_by_keyword(device):
+    import ovstage
+
+    class KeywordStage(ovstage.Stage):
+        def advance_write_floor(self, *, ordinal):
+            return super().advance_write_floor(ordinal)
+
+    with KeywordStage("scene") as stage, StageWriter(stage, device) as writer:
+        assert [writer.commit(), writer.commit()] == [1, 2]
+
+
 def test_a_floor_for_one_attribute(writer, stage):
     import ovstage
 
