@@ -1,6 +1,9 @@
 """Small scenes, and ways to see what a scene store holds that do not go through the library."""
 
+import importlib.util
+
 import numpy as np
+import pytest
 import warp as wp
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes
@@ -9,6 +12,11 @@ from ovrtx_device.demo import builtin
 wp.set_module_options({"enable_backward": False})
 
 PATHS = ["/World/a", "/World/b", "/World/c"]
+
+
+def needs(module, package=None):
+    """Skips a test where ``module`` is absent. ``package`` is what to install, if that has another name."""
+    return pytest.mark.skipif(importlib.util.find_spec(module) is None, reason=f"{package or module} is not installed")
 
 
 @wp.kernel

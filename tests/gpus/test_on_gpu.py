@@ -1,6 +1,5 @@
 """On a real GPU whose driver has its graphics libraries. Every failure prints what each library said."""
 
-import importlib.util
 import json
 import pprint
 import sys
@@ -10,9 +9,10 @@ import pytest
 from ovrtx_device import gpus, resolve_device
 from ovrtx_device.gpus._survey import APIS, survey
 from tests.processes import python, story
+from tests.support import needs
 
 pytestmark = pytest.mark.gpu
-needs_nvml = pytest.mark.skipif(importlib.util.find_spec("pynvml") is None, reason="nvidia-ml-py is not installed")
+needs_nvml = needs("pynvml", "nvidia-ml-py")
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,13 @@ from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from tests.gpu_support import STREAMS
 from tests.integration.isaac_lab import PATHS, Pixels, running
 from tests.processes import python, story
-from tests.support import held
+from tests.support import held, needs
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.ovstage,
     pytest.mark.torch,
-    pytest.mark.skipif(importlib.util.find_spec("isaaclab") is None, reason="Isaac Lab is not installed"),
+    needs("isaaclab"),
     pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated"),  # Isaac Lab's use of it, on import
 ]
 

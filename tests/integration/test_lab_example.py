@@ -15,13 +15,13 @@ from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from tests.gpu_support import non_blocking_stream
 from tests.integration import isaac_lab
 from tests.integration.isaac_lab import PATHS, Pixels, each, running
-from tests.support import held
+from tests.support import held, needs
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.torch,
     pytest.mark.ovstage,
-    pytest.mark.skipif(importlib.util.find_spec("isaaclab") is None, reason="isaaclab is not installed"),
+    needs("isaaclab"),
 ]
 on_each_path = pytest.mark.parametrize("path", PATHS)
 on_each_gpu = pytest.mark.parametrize("gpu_kind", ["simulated", pytest.param("real", marks=pytest.mark.gpu)])

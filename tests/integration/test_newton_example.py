@@ -1,6 +1,5 @@
 """The Newton example, checked against Newton's own state."""
 
-import importlib.util
 import re
 
 import numpy as np
@@ -9,10 +8,10 @@ import warp as wp
 
 from ovrtx_device.stage import StageWriter, read_attribute
 from tests.processes import ROOT, python
-from tests.support import held
+from tests.support import held, needs
 
 pytestmark = [
-    pytest.mark.skipif(importlib.util.find_spec("newton") is None, reason="newton is not installed"),
+    needs("newton"),
     pytest.mark.ovstage,
     pytest.mark.slow,
 ]

@@ -1,6 +1,5 @@
 """Newton's RTX viewer and its own tests, unchanged, with real ovstage and the ovrtx double."""
 
-import importlib.util
 import json
 
 import pytest
@@ -9,14 +8,12 @@ import warp as wp
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from tests.integration.newton_viewer import OVRTX, drive_viewer
 from tests.processes import python, story
+from tests.support import needs
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.ovstage,
-    *(
-        pytest.mark.skipif(importlib.util.find_spec(name) is None, reason=f"{name} is not installed")
-        for name in ("newton", "pxr")
-    ),
+    *(needs(name) for name in ("newton", "pxr")),
 ]
 
 THREE_FRAMES = [(1, 1), (2, 2), (3, 3)]
@@ -30,7 +27,7 @@ NEED_REAL_PIXELS = {
 }
 
 
-@pytest.mark.skipif(importlib.util.find_spec("imageio_ffmpeg") is None, reason="imageio-ffmpeg is not installed")
+@needs("imageio_ffmpeg", "imageio-ffmpeg")
 def test_its_own_tests_pass_on_simulated_gpus_unless_they_look_at_the_picture():
     result = python("-m", "tests.integration.newton_viewer_suite")
     assert result.returncode == 0, story(result)

@@ -18,13 +18,14 @@ import warp as wp
 from ovrtx_device.testing import simulated_gpus
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from tests.processes import python, story
+from tests.support import needs
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not hasattr(wp.config, "enable_cpu_blocks"), reason="this sample is of Warp 1.20's programs"),
 ]
-needs_usd = pytest.mark.skipif(importlib.util.find_spec("pxr") is None, reason="usd-core is not installed")
-needs_newton = pytest.mark.skipif(importlib.util.find_spec("newton") is None, reason="newton is not installed")
+needs_usd = needs("pxr", "usd-core")
+needs_newton = needs("newton")
 
 NO_FILE = "--stage-path None"
 NO_VIEWER = "--viewer null --quiet"

@@ -239,13 +239,14 @@ def test_nothing_is_read_while_a_write_is_queued(room, stage, device, mocker):
 
 
 def test_five_attributes_of_many_cameras_for_the_first_time(room, stage):
-    cameras, names = [f"/Camera{index}" for index in range(1024)], ["focalLength", "fStop", "focusDistance", "exposure"]
+    cameras = [f"/Camera{index}" for index in range(1024)]
+    names = ["focalLength", "fStop", "focusDistance", "exposure", "horizontalAperture"]
     stage.clone(CAMERAS[0], cameras, room.ordinal)
     room.commit()
-    for value, name in enumerate([*names, "horizontalAperture"]):
+    for value, name in enumerate(names):
         room.set(cameras, name, value)
     room.commit()
-    assert [numbers(stage, cameras[-1:], name) for name in names] == [[[value]] for value in range(4)]
+    assert [numbers(stage, cameras[-1:], name) for name in names] == [[[value]] for value in range(5)]
 
 
 def test_a_write_that_ctrl_c_cut_off_is_finished_before_its_memory_goes(room, stage, mocker):

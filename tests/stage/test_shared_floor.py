@@ -1,17 +1,13 @@
 """A writer on a real stage whose write floor someone else moves."""
 
-import importlib.util
-import subprocess
-import sys
-
 import pytest
 import warp as wp
 
 from ovrtx_device import write_attribute_from_warp
 from ovrtx_device.stage import StageWriter
-from tests.processes import child_environment
+from tests.processes import python, story
 from tests.stage.scenes import CUBES, ROOM, numbers
-from tests.support import PATHS
+from tests.support import PATHS, needs
 
 pytestmark = pytest.mark.ovstage
 
@@ -253,7 +249,7 @@ print("twelve frames")
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(importlib.util.find_spec("ovphysx") is None, reason="ovphysx is not installed")
+@needs("ovphysx")
 def test_real_ovphysx_seals_its_own_ordinals_on_the_same_stage():
-    done = subprocess.run([sys.executable, "-c", WITH_OVPHYSX], env=child_environment(), capture_output=True, text=True)
-    assert done.returncode == 0 and "twelve frames" in done.stdout, done.stdout + done.stderr
+    done = python("-c", WITH_OVPHYSX)
+    assert done.returncode == 0 and "twelve frames" in done.stdout, story(done)

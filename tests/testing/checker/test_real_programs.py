@@ -11,14 +11,11 @@ import warp as wp
 from ovrtx_device.testing import ovrtx_doubles
 from tests.gpu_support import STREAMS, delay
 from tests.processes import ROOT, python, story
+from tests.support import needs
 from tests.testing import kernels
 from tests.testing.checker.machines import Machine
 
 pytestmark = pytest.mark.slow
-
-
-def needs(package):
-    return pytest.mark.skipif(importlib.util.find_spec(package) is None, reason=f"{package} is not installed")
 
 
 def checked(tmp_path, *program):

@@ -1,7 +1,5 @@
 """The library's own rules, as the simulation checks them: fresh replays, and arrays that stay inside their block."""
 
-import importlib.util
-
 import numpy as np
 import pytest
 import warp as wp
@@ -9,10 +7,11 @@ import warp as wp
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.graphs import CapturedFill, CapturedRead
 from ovrtx_device.testing import simulated_gpus
+from tests.support import needs
 from tests.testing import kernels
 from tests.testing.simulation.streams import raises
 
-needs_cuda_bindings = pytest.mark.skipif(importlib.util.find_spec("cuda") is None, reason="cuda-bindings is absent")
+needs_cuda_bindings = needs("cuda", "cuda-bindings")
 
 
 def unwatched(*values):
