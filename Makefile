@@ -11,7 +11,7 @@ demo: $(VENV)/.demo
 	$(BIN)/ovrtx-device demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" -n 2 --dist worksteal $(ARGS)
 	@echo 'Left out: the slow tests (make test-all), and those listed as "not run" (a GPU: make test-all ARGS=--require-gpu).'
 
 test-all: $(VENV)/.peers

@@ -17,7 +17,7 @@ import warp as wp
 from tests.oom.machine import GIB
 from tests.processes import child_environment, python
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]  # slow also keeps it out of make test's parallel run
 
 SCENARIOS = Path(__file__).with_name("gpu_scenarios.py")
 
