@@ -118,15 +118,15 @@ class Frames:
             self._ask_floor()
         sealed = self._seal(writes)
         if wait:
-            self._sealing[-1].wait()
+            self._wait(self._sealing[-1:])
             self._sealing.clear()
-        while len(self._markers) > (0 if wait else 1):  # each has run by the time that its frame is sealed
-            self._markers.pop(0).wait()
+        self._release_markers(keep=0 if wait else 1)  # each has run by the time that its frame is sealed
         return sealed
 
     def flush(self) -> None:
         self._wait(self._sealing + self._pending_writes())
         self._host_writes.clear()
+        self._release_markers()
 
     def _wait(self, operations: list[PendingOperation]) -> None:
         try:
@@ -134,7 +134,12 @@ class Frames:
         except RuntimeError as error:
             if has_code(error, "OP_FAILED"):  # perhaps behind a seal that had not run yet when the write was accepted
                 self._last_number = None
+            clean_up_after(error, self._release_markers)
             raise
+
+    def _release_markers(self, keep: int = 0) -> None:
+        while len(self._markers) > keep:
+            self._markers.pop(0).wait()
 
     def _others_may_have_sealed(self) -> bool:
         marker = Marker(self.stage)

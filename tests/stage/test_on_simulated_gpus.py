@@ -1,12 +1,15 @@
 """A whole scene from the second of two simulated GPUs, on a non-blocking stream. A race fails the test."""
 
+import contextlib
+
 import numpy as np
 import pytest
 import warp as wp
 
-from ovrtx_device import DeviceMismatchError, renderer_config, write_attribute_from_warp
+from ovrtx_device import DeviceMismatchError, map_attribute_for_warp_writes, renderer_config, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
+from ovrtx_device.testing._ordering.tracker import running_tracker
 from tests.stage.scenes import CUBES, ROOM, load
 
 WORLD = "omni:fabric:worldMatrix"
@@ -70,6 +73,31 @@ def test_fixed_size_values_do_not_pass_through_the_host(scene, gpu, mocker):
 def test_poses_on_the_other_gpu_are_refused(scene, simulated):
     with pytest.raises(DeviceMismatchError, match="cuda:0"):
         scene[1].bind_poses(CUBES).write(wp.empty(2, wp.transform, simulated.devices[0]))
+
+
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.ovstage)])
+@pytest.mark.parametrize("ending", ["flush", "a failed commit", "destroy, then close"])
+def test_a_writer_leaves_no_operation_open(real, ending, mocker):
+    with simulated_gpus(1) as gpus, ovrtx_doubles(real_ovstage=real) as doubles:
+        stage = doubles.ovstage.Stage("scene")
+        writer = StageWriter(stage, gpus.devices[0])
+        writer.commit(wait=False)
+        if ending == "flush":
+            writer.flush()
+        elif ending == "a failed commit":
+            failing = mocker.Mock(**{"wait.side_effect": RuntimeError("lost")})
+            mocker.patch.object(stage, "write_attribute", return_value=failing)
+            with map_attribute_for_warp_writes(writer.bind(CUBES, "mass", float), gpus.devices[0]):
+                pass
+            with pytest.raises(RuntimeError, match="lost"):
+                writer.commit()
+        else:
+            stage.destroy()
+            with contextlib.suppress(RuntimeError):  # the real stage says that the seal can no longer be waited for
+                writer.close()
+        assert not running_tracker().left_open
+        writer.close()
+        stage.destroy()
 
 
 def test_the_asynchronous_recipe_needs_its_order():

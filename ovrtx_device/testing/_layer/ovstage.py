@@ -185,10 +185,11 @@ class _StageCalls:
         return result
 
     def _release_by_id(self, call: Intercepted, stage: _Watched) -> Any:
-        code = call.run()
-        with stage.work.watcher.guarded():
-            stage.work.release(raw_id(call["op_id"]))
-        return code
+        try:
+            return call.run()
+        finally:  # a destroyed stage raises, and has no operation left to wait for
+            with stage.work.watcher.guarded():
+                stage.work.release(raw_id(call["op_id"]))
 
     def _read(self, call: Intercepted, stage: _Watched) -> Any:
         read = call.run()
