@@ -82,7 +82,7 @@ def raw_list(device: wp.Device, effort: Effort) -> Iterator[Row]:
             "direct": functools.partial(binding.write, arrays, 0, stream),
             "ours": functools.partial(write_attribute_from_warp, binding, arrays, device),
         }
-        us = race(device, effort, ways)
+        us = race(device, effort.with_more_rounds(), ways)
         ways["ours"]()
         require_same("list", np.array([a.ptr for a in arrays]), ours=np.array([a.ptr for a in binding.written]))
         work = f"Raw write of {count:,} arrays"

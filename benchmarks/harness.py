@@ -49,9 +49,13 @@ class Effort:
         """For work that takes a large part of a second."""
         return replace(self, rounds=-(-self.rounds // 3))
 
+    def with_more_rounds(self) -> Effort:
+        """For work whose time on the host varies from burst to burst by more than the ways differ."""
+        return replace(self, rounds=4 * self.rounds)
+
     def with_long_bursts(self) -> Effort:
         """For a loop: the last frame of a burst has no next step to overlap with, so it must count for little."""
-        return replace(self, rounds=-(-self.rounds // 5), seconds_a_burst=0.4 / self.shrink)
+        return replace(self, rounds=-(-self.rounds // 2), seconds_a_burst=0.4 / self.shrink)
 
 
 def against_glue(work: str, us: dict[str, float], target: float | None = None) -> Iterator[Row]:

@@ -18,10 +18,13 @@ def three_ways(world: World) -> Frames:
 
 
 def poses(device: wp.Device, effort: Effort) -> Iterator[Row]:
-    for count, target in ((effort.size(1024), 1.5), (effort.size(65536), None)):
+    for count, target, timing in (
+        (effort.size(1024), 1.5, effort.with_more_rounds()),
+        (effort.size(65536), None, effort),
+    ):
         world = World(device, count)
         pipelined = {"careful, pipelined": CarefulGlue(world, pipelined=True), "pipelined": Ours(world, pipelined=True)}
-        us = world.race(effort, three_ways(world) | pipelined)
+        us = world.race(timing, three_ways(world) | pipelined)
         yield from against_glue(f"Poses, {count:,}", us, target)
         times = {TODAY: us[TODAY], CAREFUL: us["careful, pipelined"], "ours": us["pipelined"]}
         yield from against_glue(f"Poses, {count:,}, pipelined", times)

@@ -104,6 +104,12 @@ def frame(binding, device, value=1):
         fill(out, value)
 
 
+def remove_the_consumers_fence(monkeypatch):
+    """For a control: our bindings give ovrtx and ovstage neither a stream nor an event to wait for."""
+    monkeypatch.setattr("ovrtx_device._core.ring.handle_of", lambda stream: None)
+    monkeypatch.setattr("ovrtx_device._core.device.DeviceAdapter.record_event", lambda *_: None)
+
+
 def remove_the_fence_between_streams(monkeypatch):
     """For a control: after a change of stream, the library does not make the new one wait for the old."""
     monkeypatch.setattr(

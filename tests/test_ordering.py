@@ -29,6 +29,7 @@ from tests.support import (
     fill,
     held,
     make_renderer,
+    remove_the_consumers_fence,
     remove_the_fence_between_streams,
     xforms_in,
 )
@@ -195,8 +196,7 @@ def stale_in_a_real_stage(hand_over, make_stream):
 def test_real_ovstage_waits_for_a_late_producer(hand_over, monkeypatch):
     assert stale_in_a_real_stage(hand_over, non_blocking_stream) == 0
     assert stale_in_a_real_stage(hand_over, Real().default_stream) == 0
-    monkeypatch.setattr("ovrtx_device._core.ring.handle_of", lambda stream: None)
-    monkeypatch.setattr("ovrtx_device._core.device.DeviceAdapter.record_event", lambda *_: None)
+    remove_the_consumers_fence(monkeypatch)
     assert Real().goes_stale(lambda: stale_in_a_real_stage(hand_over, non_blocking_stream))
 
 
@@ -280,21 +280,18 @@ def fill_again_after_a_failed_fill(world):
         with on(streams[0]), BufferedBinding(consumer, device, count=3, dtype=wp.mat44d) as binding:
             with pytest.raises(ZeroDivisionError), map_attribute_for_warp_writes(binding, device) as out:
                 device.set_stream(streams[1], sync=True)
-                late_fill(out, -1)
+                delay(device, 20)
+                fill(out, -1)
                 raise ZeroDivisionError
             with on(streams[2]), map_attribute_for_warp_writes(binding, device) as out:
                 fill(out, 1)
-        assert consumer.values() == [1]
+        return consumer.values() != [1]
 
 
-def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world):
-    fill_again_after_a_failed_fill(world)
-
-
-def test_control_a_failed_fill_with_no_fence_before_the_next(monkeypatch):
+def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world, monkeypatch):
+    assert not fill_again_after_a_failed_fill(world)
     remove_the_fence_between_streams(monkeypatch)
-    with pytest.raises(SimulationError, match=r"^Race"):
-        fill_again_after_a_failed_fill(Simulated())
+    assert world.goes_stale(lambda: fill_again_after_a_failed_fill(world))
 
 
 def give_to_the_next_customer(adapter, block, address, size):

@@ -19,7 +19,17 @@ from ovrtx_device._core.device import adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device.stage import StageWriter
 from tests.gpu_support import delay, non_blocking_stream
-from tests.support import PATHS, bind_points, buffered, fill, frame, held, make_renderer, points_in
+from tests.support import (
+    PATHS,
+    bind_points,
+    buffered,
+    fill,
+    frame,
+    held,
+    make_renderer,
+    points_in,
+    remove_the_consumers_fence,
+)
 from tests.test_ordering import SlowConsumer
 
 
@@ -146,15 +156,23 @@ def test_no_slots_allocate_nothing_and_still_publish(scene, device, mocker):
         write_attribute_from_warp(binding, data, device)
 
 
-def test_a_source_that_was_not_waited_for_can_be_overwritten_at_once(scene, device):
-    data, fresh = ramp(6), ramp(6, 10)
-    wp.synchronize_device()
-    with wp.ScopedStream(non_blocking_stream(device) if device.is_cuda else None), scene.bind([1, 2, 3]) as binding:
-        delay(device, 20)
+def test_a_source_that_was_not_waited_for_can_be_overwritten_at_once(scene, device, monkeypatch):
+    def arrives(start):
+        data, fresh = ramp(6), ramp(6, start)
+        wp.synchronize_device()
+        delay(device, 50)
         wp.copy(data, fresh)
         write_attribute_from_warp(binding, data, device, wait=False)
         data.zero_()
-        assert scene.points() == cut([1, 2, 3], 10)
+        found = scene.points()
+        wp.synchronize_device()
+        return found == cut([1, 2, 3], start)
+
+    with wp.ScopedStream(non_blocking_stream(device) if device.is_cuda else None), scene.bind([1, 2, 3]) as binding:
+        assert all(map(arrives, range(1, 6)))
+        if device.is_cuda:
+            remove_the_consumers_fence(monkeypatch)
+            assert not all(map(arrives, range(6, 11)))
 
 
 def test_a_write_that_does_not_wait_keeps_its_source_alive_and_waits_for_nothing(gpu, raw):

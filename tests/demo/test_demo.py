@@ -18,6 +18,7 @@ from ovrtx_device.stage import read_attribute
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
 from tests.processes import child_environment, python
+from tests.support import remove_the_consumers_fence
 
 BACKENDS = ["builtin", pytest.param("ovstage", marks=pytest.mark.ovstage)]
 SMALL = Scene(environments=3, width=24, height=16)
@@ -80,6 +81,9 @@ def test_a_late_simulation_on_a_non_blocking_stream_gives_the_same_picture(backe
         late = _run.run(gpu, backend, 5, SMALL)
     assert late.differences == late.picture_faults == []
     assert np.array_equal(late.color, prompt.color)
+    remove_the_consumers_fence(monkeypatch)
+    with wp.ScopedStream(non_blocking_stream(gpu), sync_exit=True):
+        assert _run.run(gpu, backend, 5, SMALL).differences
 
 
 def test_it_runs_on_the_second_of_two_gpus_and_says_why_it_took_a_gpu(tmp_path, capsys):

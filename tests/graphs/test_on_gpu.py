@@ -13,6 +13,7 @@ from ovrtx_device.graphs import CapturedFill, CapturedRead, _copy_node
 from ovrtx_device.testing import simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
 from tests.graphs.test_captured import full, result, scaled
+from tests.support import remove_the_fence_between_streams
 
 KINDS = ["pool", "cuMemAlloc", "pinned"]
 
@@ -130,13 +131,11 @@ def test_it_captures_under_torchs_default_stream_and_replays_on_the_current_one(
     assert values(outs[0]) == [{11}]
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("retarget", [True, False])
-def test_replays_on_two_streams_do_not_meet_in_the_staging_buffer(retarget, gpu):
+def sum_read_on_two_streams(gpu, retarget):
     out, sources, streams = full(0), [full(1), full(2)], [non_blocking_stream(gpu) for _ in range(2)]
 
     def add(source):
-        delay(gpu)
+        delay(gpu, 100)
         wp.map(wp.add, out, source, out=out)
 
     read = CapturedRead(add, gpu, retarget=retarget)
@@ -144,20 +143,37 @@ def test_replays_on_two_streams_do_not_meet_in_the_staging_buffer(retarget, gpu)
     for stream, source in zip(streams, sources, strict=True):
         with wp.ScopedStream(stream, sync_enter=False):
             read(source)
-    assert values(out) == [{3}]
+    return values(out)
 
 
 @pytest.mark.gpu
-def test_an_input_outlives_a_replay_whose_graph_is_dropped(gpu):
-    out = full(-1)
+def test_replays_on_two_streams_do_not_meet_in_the_staging_buffer(gpu, monkeypatch):
+    assert sum_read_on_two_streams(gpu, retarget=True) == sum_read_on_two_streams(gpu, retarget=False) == [{3}]
+    remove_the_fence_between_streams(monkeypatch)  # CUDA still orders one graph's launches, but not a copy beside it
+    assert sum_read_on_two_streams(gpu, retarget=False) != [{3}]
+
+
+def filled_by_a_graph_that_is_dropped(gpu):
+    out, block, streams = full(-1), full(7), [non_blocking_stream(gpu) for _ in range(2)]
+
+    def give_to_the_next_customer(address, size):
+        with wp.ScopedStream(streams[1], sync_enter=False):
+            block.zero_()
+
     wp.synchronize()
-    with wp.ScopedStream(non_blocking_stream(gpu)):
+    with wp.ScopedStream(streams[0]):
         fill = CapturedFill(lambda out, source: (delay(gpu, 200), scaled(out, source)), gpu)
-        fill(out, full(7))
+        fill(out, wp.array(ptr=block.ptr, dtype=float, shape=block.shape, deleter=give_to_the_next_customer))
         del fill
     gc.collect(0)
-    others = [full(0) for _ in range(16)]
-    assert values(out, others[0]) == [{7}, {0}]
+    return values(out, block)
+
+
+@pytest.mark.gpu
+def test_an_input_outlives_a_replay_whose_graph_is_dropped(gpu, monkeypatch):
+    assert filled_by_a_graph_that_is_dropped(gpu) == [{7}, {0}]
+    monkeypatch.setattr("ovrtx_device._core.device.DeviceAdapter.wait_for_stream", lambda *_: None)
+    assert filled_by_a_graph_that_is_dropped(gpu) == [{0}, {0}]
 
 
 @pytest.mark.gpu

@@ -334,7 +334,11 @@ def test_nothing_is_kept_of_frames_that_are_over():
             rig.seal(ordinal)
             operation.wait()
         gc.collect()
-        return sum(type(each) in (Stream, Event) for each in gc.get_objects())
+        return len(streams_and_events()) - len(of_earlier_tests)
 
+    def streams_and_events():
+        return [each for each in gc.get_objects() if type(each) in (Stream, Event)]
+
+    of_earlier_tests = streams_and_events()  # held, so that none goes between the two counts
     with simulated_stage(False) as rig:
         assert objects_after(range(1, 11)) == objects_after(range(11, 61))
