@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
+from ovrtx_device._core import pose_kernel
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.launches import launch_recorded
 from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.rows import MOST_VALUES, Rows
@@ -27,6 +31,7 @@ class PoseBinding(StageBinding):
     def __init__(self, ring: Ring, uploads: dict[str, wp.array], least_poses: int) -> None:
         super().__init__(ring)
         self._uploads, self._least_poses = uploads, least_poses
+        self._identity = object()  # in a launch's key, it stands for the uploads and for the layout of our buffers
 
     def write(self, poses: Any) -> None:
         """Publish world poses in the open frame, with one kernel on the writer's device and its current stream.
@@ -52,7 +57,18 @@ class PoseBinding(StageBinding):
                 f"Expected at least {self._least_poses} poses, since the binding's highest index is "
                 f"{self._least_poses - 1}; found {shape[0]}."
             )
-        self._ring.write_from(sources, lambda matrices: poses_to_matrices(poses, matrices, **self._uploads))
+        self._ring.write_from(sources, functools.partial(self._convert, poses))
+
+    def _convert(self, poses: Any, matrices: wp.array) -> None:
+        """``poses_to_matrices``, with a shorter key in the usual case: a small frame's time goes on the host."""
+        if type(poses) is not wp.array or poses.device is not matrices.device:
+            poses_to_matrices(poses, matrices, **self._uploads)
+            return
+        launch_recorded(
+            adapt(matrices.device),
+            (self._identity, matrices.ptr, poses.ptr, poses.shape, poses.strides, poses.dtype),
+            lambda owning: pose_kernel.record({"the poses": poses, "out": matrices, **self._uploads}, owning),
+        )
 
 
 class _PoseConsumer(StageConsumer):

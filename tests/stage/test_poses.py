@@ -200,3 +200,27 @@ def test_a_frame_is_one_write_and_one_seal_with_a_launch_that_was_recorded(robot
         binding.write(poses)
         robot.commit()
     assert [spy.call_count for spy in spies] == [1, 1, 0, 0, 0]
+
+
+def test_poses_at_one_address_in_another_layout_get_a_launch_of_their_own(robot, stage):
+    host, bodies = random_poses(12), robot.bind_poses(LINKS, scales=1)
+    whole = wp.array(host, dtype=wp.transform)
+    for poses, expected in [(whole[:3], host[:3]), (whole[3:6], host[3:6]), (whole[:6:2], host[:6:2])]:
+        for _ in range(2):  # once for each buffer
+            bodies.write(poses)
+            robot.commit()
+            assert_close(world(stage, LINKS), matrices(expected, [1] * 3))
+    with pytest.raises(ValueError, match="found 4"):
+        bodies.write(whole[:4])
+    with pytest.raises(TypeError, match="rows of 7"):
+        bodies.write(wp.array(ptr=whole.ptr, dtype=wp.vec3f, shape=3, strides=whole.strides))
+
+
+def test_a_binding_whose_buffer_lies_where_anothers_did_has_its_own_scales(robot, stage, mocker):
+    host, buffer = random_poses(3), wp.zeros(3, wp.mat44d)
+    poses = wp.array(host, dtype=wp.transform)
+    mocker.patch.object(wp, "zeros", return_value=buffer)
+    for scale in (2, 3):
+        robot.bind_poses(LINKS, scales=scale).write(poses)
+        robot.commit()
+        assert_close(world(stage, LINKS), matrices(host, [scale] * 3))
