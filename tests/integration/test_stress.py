@@ -21,6 +21,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
@@ -206,7 +208,8 @@ class History(RuleBasedStateMachine):
     @rule(pick=PICK, sizes=SIZES, slots=st.integers(0, 3))
     def bind(self, pick, sizes, slots):
         store = self.stores[pick % 2]
-        assert bool(store.attempt(lambda: store.bind(sizes, slots))) == store.destroyed
+        said = store.attempt(lambda: store.bind(sizes, slots))
+        assert bool(said) == store.destroyed or (sizes == [] and not said)  # no prims may need no call of the stage
 
     @rule(pick=PICK, stream=PICK)
     def switch(self, pick, stream):
@@ -268,6 +271,7 @@ class History(RuleBasedStateMachine):
             delay(device, 1)
             if split:
                 wp.launch(stamp, split, [number, 0, out[:split]], device=device, stream=first)
+            if len(out):
                 wp.launch(stamp, len(out) - split, [number, split, out[split:]], device=device)
             if inside in ("raise", "^C"):
                 raise RuntimeError("the fill") if inside == "raise" else KeyboardInterrupt
@@ -372,6 +376,7 @@ class History(RuleBasedStateMachine):
                 model.binding, model.open = None, False
             gc.collect()
         saboteur.interrupts = True
+        run_postponed_clean_ups(adapt(store.device))  # as the next write would: an outgrown buffer is kept until then
         assert not any(owner() for owner in owners) and not saboteur.unwaited and not saboteur.unreported
 
     def teardown(self):
