@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -243,6 +244,8 @@ def test_the_dtype_follows_from_a_semantic(renderer, device):
         (bind_points, {"sizes": [2**30] * 3}, ValueError, "at most 2147483647 values"),
         (bind_xforms, {"count": 3, "slots": -1}, ValueError, "slots"),
         (bind_xforms, {"count": 3, "dtype": wp.mat44f}, TypeError, "mat44f"),
+        (bind_points, {"sizes": SIZES, "dtype": wp.vec3i}, TypeError, "vec3i"),
+        (lambda _: SimpleNamespace(write_async=None), {"count": 3}, TypeError, "needs dtype="),
         (bind_xforms, {"count": 3, "dtype": wp.float64}, TypeError, "whole value"),
         (lambda renderer: renderer, {"count": 3}, TypeError, "an ovrtx binding"),
     ],

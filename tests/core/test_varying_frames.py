@@ -12,6 +12,7 @@ from ovrtx_device import (
     BufferedBinding,
     BusyError,
     ClosedError,
+    DeviceMismatchError,
     map_attribute_for_warp_writes,
     write_attribute_from_warp,
 )
@@ -255,3 +256,10 @@ def test_a_source_that_the_next_one_replaces_lives_until_its_copy_is_done(gpu, r
         for _ in range(2):  # the simulation reports a source that is freed under its copy
             write_attribute_from_warp(binding, wp.zeros(3, wp.mat44d, gpu), gpu, wait=False)
     assert raw.write_async.call_count == 3
+
+
+def test_a_write_that_does_not_wait_refuses_a_binding_of_another_gpu(gpu, simulated, raw):
+    other = simulated.devices[0]
+    with buffered(raw, gpu) as binding, pytest.raises(DeviceMismatchError, match="the binding"):
+        write_attribute_from_warp(binding, wp.zeros(3, wp.mat44d, other), other, wait=False)
+    raw.write_async.assert_not_called()

@@ -133,3 +133,10 @@ def test_no_other_module_outside_testing_reaches_into_warp():
             if (name in internals and not is_ours) or "warp._src" in (getattr(node, "module", None) or ""):
                 users.add(path.relative_to(package).as_posix())
     assert {user for user in users if not user.startswith("testing/")} == {"_core/warp_internals.py"}
+
+
+def test_a_native_copy_that_fails_is_raised(mocker):
+    target = mocker.Mock(ptr=64, **{"device.runtime.core.wp_memcpy_d2d.return_value": False})
+    target.device.runtime.get_error_string.return_value = "invalid value"
+    with pytest.raises(RuntimeError, match="invalid value"):
+        warp_internals.copy_bytes(target, 0, 128, 4)

@@ -219,3 +219,28 @@ def test_only_an_invalid_value_leads_to_a_rebuild(update, define, outcome, still
         assert node.point_at(SimpleNamespace(ptr=64)) == outcome
     assert node._parameters.dstDevice == 64
     assert (node.graph.graph_exec is not None) == still_instantiated == (not driver.cuGraphExecDestroy.called)
+
+
+def test_closing_during_a_capture_is_refused_and_can_be_repeated_afterwards(device):
+    fill, source = CapturedFill(scaled, device), full(4)
+    assert result(fill, source) == 4
+    with wp.ScopedCapture(device), pytest.raises(RuntimeError, match="outside a graph capture"):
+        fill.close()
+    assert result(fill, source) == 4
+    fill.close()
+
+
+@pytest.mark.parametrize("failing", ["cuStreamGetCaptureInfo", "cuGraphMemcpyNodeGetParams"])
+def test_a_driver_error_while_the_copy_is_captured_is_raised(failing, cpu, mocker):
+    from cuda.bindings.driver import CUresult
+
+    node, fine = _copy_node.CopyNode(fills=True), CUresult.CUDA_SUCCESS
+    node._driver = driver = mocker.Mock(CUresult=CUresult)
+    driver.cuMemcpyAsync.return_value = (fine,)
+    driver.cuStreamGetCaptureInfo.return_value = (fine, None, None, None, ["node"], 1)
+    driver.cuGraphMemcpyNodeGetParams.return_value = (fine, mocker.Mock())
+    answer = getattr(driver, failing)
+    answer.return_value = (CUresult.CUDA_ERROR_UNKNOWN, *answer.return_value[1:])
+    mocker.patch.object(wp, "copy")
+    with pytest.raises(RuntimeError, match="CUDA_ERROR_UNKNOWN"):
+        node.capture(full(0), mocker.Mock())
