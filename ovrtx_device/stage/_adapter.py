@@ -34,7 +34,7 @@ class StageOperation(PendingOperation):
 
 
 class Marker:
-    """An operation that changes nothing, queued to learn the number that the stage has reached.
+    """An operation that changes nothing. A stage numbers its operations, so this one's number shows if others ran.
 
     It seals ordinal 0, where the floor starts. A query for the floor would have a number too, but releasing a query
     blocks while a write runs.

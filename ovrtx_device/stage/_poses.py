@@ -31,7 +31,7 @@ class PoseBinding(StageBinding):
     def __init__(self, ring: Ring, uploads: dict[str, wp.array], least_poses: int) -> None:
         super().__init__(ring)
         self._uploads, self._least_poses = uploads, least_poses
-        self._identity = object()  # in a launch's key, it stands for the uploads and for the layout of our buffers
+        self._identity = object()  # keeps our cached launches apart from those of other bindings
 
     def write(self, poses: Any) -> None:
         """Publish world poses in the open frame, with one kernel on the writer's device and its current stream.
@@ -60,7 +60,7 @@ class PoseBinding(StageBinding):
         self._ring.write_from(sources, functools.partial(self._convert, poses))
 
     def _convert(self, poses: Any, matrices: wp.array) -> None:
-        """``poses_to_matrices``, with a shorter key in the usual case: a small frame's time goes on the host."""
+        """Does what ``poses_to_matrices`` does. For a Warp array, it finds the cached launch with less Python."""
         if type(poses) is not wp.array or poses.device is not matrices.device:
             poses_to_matrices(poses, matrices, **self._uploads)
             return

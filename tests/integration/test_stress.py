@@ -209,7 +209,7 @@ class History(RuleBasedStateMachine):
     def bind(self, pick, sizes, slots):
         store = self.stores[pick % 2]
         said = store.attempt(lambda: store.bind(sizes, slots))
-        assert bool(said) == store.destroyed or (sizes == [] and not said)  # no prims may need no call of the stage
+        assert bool(said) == store.destroyed or (sizes == [] and not said)  # an empty binding may not touch the stage
 
     @rule(pick=PICK, stream=PICK)
     def switch(self, pick, stream):

@@ -13,14 +13,14 @@ from tests.stage.scenes import CUBES, ROOM, load
 
 
 @pytest.mark.parametrize("call", [StageWriter, lambda stage, device: read_attribute(stage, CUBES, "size", device)])
-def test_something_else_than_a_stage(call, cpu):
+def test_something_other_than_a_stage(call, cpu):
     with pytest.raises(TypeError, match=r"an ovstage\.Stage.*found str"):
         call("scene.usda", cpu)
 
 
 @pytest.mark.ovstage
 @pytest.mark.parametrize("name", ["", None, "size\0"])
-def test_something_else_than_an_attributes_name(name, room, stage, device):
+def test_something_other_than_an_attribute_name(name, room, stage, device):
     with pytest.raises(ValueError, match="an attribute name"):
         room.set(CUBES, name, 1.0)
     with pytest.raises(ValueError, match="an attribute name"):
