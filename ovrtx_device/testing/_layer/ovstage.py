@@ -164,6 +164,9 @@ class _StageCalls:
             if error.code != self._ovstage.ErrorCode.TIMEOUT:
                 self._finish(operation, work)
             raise
+        except (KeyboardInterrupt, SystemExit):  # a signal is handled once the native wait has returned
+            self._finish(operation, work)
+            raise
         else:
             self._finish(operation, work)
         finally:

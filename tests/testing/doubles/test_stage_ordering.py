@@ -124,6 +124,32 @@ def test_a_wait_that_times_out_ends_nothing(timed_out, fault, by_id, mocker):
         rig.buffer.fill_(1)
 
 
+@pytest.mark.ovstage
+@pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
+def test_a_wait_that_a_signal_interrupts_has_ended_its_write(interruption, mocker):
+    with simulated_stage(True) as rig:
+        operation, native_wait = rig.fenced_write(wp.ones(2, float, rig.device)), rig.stage._api.ovstage_wait_op
+
+        def interrupted(*arguments):  # Python runs a signal's handler when the native call returns
+            native_wait(*arguments)
+            raise interruption
+
+        mocker.patch.object(rig.stage._api, "ovstage_wait_op", interrupted)
+        with pytest.raises(interruption):
+            operation.wait()
+        mocker.stopall()
+        assert operation._keepalive is None  # ovstage has let go of the source, and that free must raise no alarm
+
+
+@pytest.mark.ovstage
+def test_a_wait_with_a_bad_timeout_ends_nothing():
+    with simulated_stage(True, REFILLED) as rig:
+        operation = rig.fenced_write(rig.buffer)
+        with pytest.raises(TypeError):
+            operation.wait(None)
+        rig.buffer.fill_(1)
+
+
 @REAL_AND_DOUBLE
 @pytest.mark.parametrize(
     ("waits", "fault"),
