@@ -21,7 +21,7 @@ from ovrtx_device._core.device import adapt
 from ovrtx_device.demo.builtin import DataAccess, Device
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import SimulationError, simulated_gpus
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
 from tests.support import (
     PATHS,
     bind_xforms,
@@ -68,7 +68,8 @@ class Real:
         return wp.stream_from_torch(torch.cuda.default_stream())
 
     def goes_stale(self, count_stale):
-        stale = count_stale()
+        with racing_on_purpose():
+            stale = count_stale()
         print(f"control: {stale} stale")
         return stale > 0
 
@@ -208,6 +209,7 @@ def test_a_torch_tensor_is_ordered_behind_torchs_own_stream():
     def stale(hand_over):
         device, side, count = wp.get_device("cuda:0"), torch.cuda.Stream(), 0
         renderer, tensor = make_renderer(device), torch.zeros(3, 4, 4, dtype=torch.float64, device="cuda:0")
+        side.wait_stream(torch.cuda.current_stream())
         with BufferedBinding(bind_xforms(renderer), device, count=3) as binding:
             for frame in range(1, 21):
                 with torch.cuda.stream(side):
@@ -219,7 +221,8 @@ def test_a_torch_tensor_is_ordered_behind_torchs_own_stream():
         return count
 
     assert stale(lambda tensor: tensor) == 0
-    assert stale(lambda tensor: wp.array(ptr=tensor.data_ptr(), dtype=wp.mat44d, shape=3, device="cuda:0")) > 0
+    with racing_on_purpose():
+        assert stale(lambda tensor: wp.array(ptr=tensor.data_ptr(), dtype=wp.mat44d, shape=3, device="cuda:0")) > 0
 
 
 class SlowConsumer:

@@ -6,7 +6,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import on_torch_stream
-from tests.gpu_support import delay
+from tests.gpu_support import delay, racing_on_purpose
 
 pytestmark = [
     pytest.mark.gpu,
@@ -21,7 +21,8 @@ def last_of_two_frames(stream, shared, frame):
 
     gpu = wp.get_device("cuda:0")
     source, target = (torch.zeros(4, device="cuda:0") for _ in range(2))
-    with torch.cuda.stream(torch.cuda.Stream() if stream == "side" else torch.cuda.default_stream()):
+    theirs = torch.cuda.Stream() if stream == "side" else torch.cuda.default_stream()
+    with racing_on_purpose(not shared), torch.cuda.stream(theirs):
         for number in (1.0, 2.0):
             torch.cuda.synchronize()
             frame(on_torch_stream(gpu) if shared else contextlib.nullcontext(), number, source, target)

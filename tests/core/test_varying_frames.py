@@ -19,7 +19,7 @@ from ovrtx_device import (
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device.stage import StageWriter
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
 from tests.support import (
     PATHS,
     bind_points,
@@ -173,7 +173,8 @@ def test_a_source_that_was_not_waited_for_can_be_overwritten_at_once(scene, devi
         assert all(map(arrives, range(1, 6)))
         if device.is_cuda:
             remove_the_consumers_fence(monkeypatch)
-            assert not all(map(arrives, range(6, 11)))
+            with racing_on_purpose():
+                assert not all(map(arrives, range(6, 11)))
 
 
 def test_a_write_that_does_not_wait_keeps_its_source_alive_and_waits_for_nothing(gpu, raw):

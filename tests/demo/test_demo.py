@@ -16,7 +16,7 @@ from ovrtx_device.demo.scene import BODIES, COLOR, PARTICLE_RADIUS, PRODUCT, SPA
 from ovrtx_device.demo.simulation import Simulation
 from ovrtx_device.stage import read_attribute
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
 from tests.processes import child_environment, python
 from tests.support import remove_the_consumers_fence
 
@@ -82,7 +82,7 @@ def test_a_late_simulation_on_a_non_blocking_stream_gives_the_same_picture(backe
     assert late.differences == late.picture_faults == []
     assert np.array_equal(late.color, prompt.color)
     remove_the_consumers_fence(monkeypatch)
-    with wp.ScopedStream(non_blocking_stream(gpu), sync_exit=True):
+    with racing_on_purpose(), wp.ScopedStream(non_blocking_stream(gpu), sync_exit=True):
         assert _run.run(gpu, backend, 5, SMALL).differences
 
 

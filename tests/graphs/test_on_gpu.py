@@ -11,7 +11,7 @@ import warp as wp
 from ovrtx_device import DeviceMismatchError
 from ovrtx_device.graphs import CapturedFill, CapturedRead, _copy_node
 from ovrtx_device.testing import simulated_gpus
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
 from tests.graphs.test_captured import full, result, scaled
 from tests.support import remove_the_fence_between_streams
 
@@ -125,7 +125,7 @@ def test_it_captures_under_torchs_default_stream_and_replays_on_the_current_one(
     with wp.ScopedStream(streams[1], sync_enter=False):  # the control: a replay on another stream is too early
         delay(gpu, 50)
         source.fill_(99)
-    with wp.ScopedStream(streams[2], sync_enter=False):
+    with racing_on_purpose(), wp.ScopedStream(streams[2], sync_enter=False):
         fill._recordings.stream = streams[2]
         fill(outs[0], source)
     assert values(outs[0]) == [{11}]
@@ -150,7 +150,8 @@ def sum_read_on_two_streams(gpu, retarget):
 def test_replays_on_two_streams_do_not_meet_in_the_staging_buffer(gpu, monkeypatch):
     assert sum_read_on_two_streams(gpu, retarget=True) == sum_read_on_two_streams(gpu, retarget=False) == [{3}]
     remove_the_fence_between_streams(monkeypatch)  # CUDA still orders one graph's launches, but not a copy beside it
-    assert sum_read_on_two_streams(gpu, retarget=False) != [{3}]
+    with racing_on_purpose():
+        assert sum_read_on_two_streams(gpu, retarget=False) != [{3}]
 
 
 def filled_by_a_graph_that_is_dropped(gpu):
@@ -173,7 +174,8 @@ def filled_by_a_graph_that_is_dropped(gpu):
 def test_an_input_outlives_a_replay_whose_graph_is_dropped(gpu, monkeypatch):
     assert filled_by_a_graph_that_is_dropped(gpu) == [{7}, {0}]
     monkeypatch.setattr("ovrtx_device._core.device.DeviceAdapter.wait_for_stream", lambda *_: None)
-    assert filled_by_a_graph_that_is_dropped(gpu) == [{0}, {0}]
+    with racing_on_purpose():
+        assert filled_by_a_graph_that_is_dropped(gpu) == [{0}, {0}]
 
 
 @pytest.mark.gpu

@@ -65,8 +65,10 @@ def test_a_marker_is_waited_for_only_if_it_cannot_be_released(has_run, stage, mo
 
     mocker.patch.object(stage, "release_op", return_value=0 if has_run else 1)
     wait = mocker.spy(ovstage.Operation, "wait")
-    Marker(stage).wait()
+    (marker := Marker(stage)).wait()
     assert wait.called != has_run
+    if has_run:
+        marker._operation.wait()  # the mock released nothing
 
 
 def test_a_writer_that_is_dropped_waits_for_its_seal(cpu, doubles, mocker):

@@ -69,6 +69,8 @@ def test_the_first_time_that_someone_seals_exactly_the_open_ordinal(written, the
     assert writer.commit(wait=wait) == 3
     writer.flush()
     assert numbers(stage, PATHS, "mine") == [[1 + written]] * 3
+    if not they_wait:
+        theirs.wait()
 
 
 def test_someone_who_keeps_sealing_in_the_middle_of_frames(writer, stage):
@@ -100,7 +102,8 @@ def test_such_a_failure_may_also_be_reported_by_a_later_set(writer, stage, mocke
     write(writer.bind(PATHS, "mine", float), 1)
     writer.commit()
     writer.set(PATHS, "mine", 2.0)
-    late = mocker.Mock(op_id=stage.advance_write_floor(2).op_id)  # so that no gap gives the seal away
+    theirs = stage.advance_write_floor(2)
+    late = mocker.Mock(op_id=theirs.op_id)  # so that no gap gives the seal away
     late.wait.side_effect = ovstage.OvstageError(ovstage.ErrorCode.OP_FAILED, "write floor violation")
     mocker.patch.object(stage, "write_attribute", return_value=late)
     mocker.patch("ovrtx_device.stage._frames._MOST_HOST_WRITES", 2)
@@ -108,6 +111,7 @@ def test_such_a_failure_may_also_be_reported_by_a_later_set(writer, stage, mocke
     with pytest.raises(RuntimeError, match="write floor"):
         writer.set(PATHS, "mine", 4.0)
     assert writer.commit() == 3
+    theirs.wait()
 
 
 def test_a_subclass_of_the_stage_may_take_the_ordinal_only_by_keyword(device):

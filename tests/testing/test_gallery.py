@@ -6,7 +6,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
-from tests.gpu_support import non_blocking_stream
+from tests.gpu_support import non_blocking_stream, racing_on_purpose
 from tests.testing import gallery as g
 
 COMMIT = "Race on the mapping of 'omni:xform'.*written by kernel move .* of cuda:1.*read by ovrtx's commit at unmap"
@@ -111,4 +111,5 @@ def stale_frames(renderer):
 @cases(STREAM_CASES)
 def test_on_a_real_gpu_the_wrong_renderer_goes_stale_and_its_twin_does_not(wrong, twin, report):
     assert stale_frames(twin) == 0
-    assert stale_frames(wrong) > 0
+    with racing_on_purpose():
+        assert stale_frames(wrong) > 0

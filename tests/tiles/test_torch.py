@@ -8,7 +8,7 @@ import warp as wp
 from ovrtx_device import DeviceMismatchError, split_tiles
 from ovrtx_device._tiles import split
 from ovrtx_device.testing import simulated_gpus
-from tests.gpu_support import non_blocking_stream
+from tests.gpu_support import non_blocking_stream, racing_on_purpose
 
 pytestmark = pytest.mark.torch
 
@@ -73,7 +73,8 @@ def test_a_split_comes_after_torchs_late_use_of_out(theirs, ours, as_tensor):
     tiled, tensor = wp.ones((8, 8), float, gpu), torch.zeros((4, 4, 4), device="cuda:0")
     out = tensor if as_tensor else wp.from_torch(tensor)
     side = torch.cuda.Stream() if theirs == "side" else torch.cuda.default_stream()
-    with wp.ScopedStream(gpu.stream if ours == "Warp's" else non_blocking_stream(gpu)), torch.cuda.stream(side):
+    warps = gpu.stream if ours == "Warp's" else non_blocking_stream(gpu)
+    with racing_on_purpose(not as_tensor), wp.ScopedStream(warps), torch.cuda.stream(side):
         for _ in range(2):  # the first loads the kernels, which can wait for the whole GPU
             torch.cuda.synchronize()
             torch.cuda._sleep(200_000_000)  # cycles

@@ -44,6 +44,15 @@ def test_our_programs_raise_no_alarm(tmp_path, program):
 
 
 @pytest.mark.gpu
+def test_our_gpu_tests_raise_no_alarm_outside_their_controls():
+    """The checker's own tests start checks, which do not nest, and the out-of-memory tests need the whole card."""
+    left_out = [f"--ignore=tests/{folder}" for folder in ("testing/checker", "testing/layer", "oom")]
+    result = python("-m", "pytest", "--check-gpus", "-m", "gpu and not slow", "-n", 4, *left_out, cwd=ROOT)
+    assert result.returncode == 0, story(result)
+    assert "Warp launches" in result.stdout
+
+
+@pytest.mark.gpu
 @pytest.mark.torch
 @pytest.mark.parametrize(
     ("module", "racing"),
@@ -56,6 +65,7 @@ def test_our_programs_raise_no_alarm(tmp_path, program):
 )
 def test_warps_own_tests_raise_no_false_alarm(tmp_path, module, racing):
     report = checked(tmp_path, "-m", f"warp.tests.{module}")
+    assert bool(report["findings"]) == bool(racing)
     for step in [step for finding in report["findings"] for step in finding["steps"]]:
         with open(step["file"], encoding="utf-8") as file:
             assert re.findall(r"^def (\w+)", "".join(file.readlines()[: step["line"]]), re.MULTILINE)[-1] in racing

@@ -12,6 +12,7 @@ from ovrtx_device.testing._doubles.ovstage import types as stage_types
 from ovrtx_device.testing._ordering.hand_offs import Fence
 from ovrtx_device.testing.contract import _attached, check_ovrtx, check_ovstage
 from ovrtx_device.testing.contract.__main__ import main
+from tests.gpu_support import racing_on_purpose
 from tests.processes import python, story
 
 CHECKS = {"ovrtx": check_ovrtx, "ovstage": check_ovstage}
@@ -76,7 +77,7 @@ def test_a_double_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypa
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(name, monkeypatch):
     ignore_fences(monkeypatch)
-    with ovrtx_doubles() as doubles:
+    with racing_on_purpose(), ovrtx_doubles() as doubles:
         outcomes = CHECKS[name](getattr(doubles, name), wp.get_device("cuda:0"))
     assert set(failures(outcomes)) & FENCED[name]
 

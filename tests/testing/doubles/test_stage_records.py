@@ -8,7 +8,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device.testing import ovrtx_doubles
-from tests.gpu_support import delay, non_blocking_stream
+from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
 from tests.testing.doubles.stages import PATHS, REAL_AND_DOUBLE, StageRig, simulated_stage
 
 SCENE = '#usda 1.0\ndef Cube "a" {\n    double size = 3\n}\ndef Cube "b" {}\n'
@@ -140,7 +140,7 @@ def test_a_race_on_a_real_gpu_shows_in_what_is_committed(real, fenced, expected)
             rig.buffer.fill_(1)
             rig.fenced_write(tensor, ordinal=ordinal).wait()
             rig.seal(ordinal)
-        with wp.ScopedStream(non_blocking_stream(device)):
+        with racing_on_purpose(not fenced), wp.ScopedStream(non_blocking_stream(device)):
             delay(device)
             rig.buffer.fill_(2)
             (rig.fenced_write if fenced else rig.write)(tensor, ordinal=3).wait()
