@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
@@ -45,7 +47,7 @@ class Checks(Generic[_Scene]):
         adapt(device)
         if skip:
             return [Outcome(_claim_of(check), skipped=skip) for check, _ in self._checks]
-        outcomes = []
+        outcomes, callers_error = [], sys.exception()
         with wp.ScopedDevice(device), self._scene(module, device) as scene:
             for check, needs_gpu in self._checks:
                 claim = _claim_of(check)
@@ -55,10 +57,22 @@ class Checks(Generic[_Scene]):
                 try:
                     check(scene)
                 except Exception as error:
+                    _release_locals(error, spared=[callers_error])
                     outcomes.append(Outcome(claim, error))
                 else:
                     outcomes.append(Outcome(claim))
         return outcomes
+
+
+def _release_locals(error: BaseException | None, spared: list[BaseException | None]) -> None:
+    """An outcome outlives the scene, so its error must not keep the check's mappings alive. Its lines stay."""
+    if error is None or any(error is other for other in spared):
+        return
+    traceback.clear_frames(error.__traceback__)
+    if isinstance(error, AttributeError):
+        error.obj = None
+    for earlier in (error.__cause__, error.__context__):
+        _release_locals(earlier, [*spared, error])
 
 
 def _claim_of(check: Callable[..., None]) -> str:

@@ -2,15 +2,19 @@
 
 import contextlib
 import importlib
+import itertools
+import traceback
 
+import numpy as np
 import pytest
 import warp as wp
 
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from ovrtx_device.testing._doubles import streams
+from ovrtx_device.testing._doubles.ovrtx.outputs import MappedRenderVar
 from ovrtx_device.testing._doubles.ovstage import types as stage_types
 from ovrtx_device.testing._ordering.hand_offs import Fence
-from ovrtx_device.testing.contract import _attached, check_ovrtx, check_ovstage
+from ovrtx_device.testing.contract import _attached, _ovrtx, check_ovrtx, check_ovstage
 from ovrtx_device.testing.contract.__main__ import main
 from tests.gpu_support import racing_on_purpose
 from tests.processes import python, story
@@ -80,6 +84,62 @@ def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(name, monkeypatch):
     with racing_on_purpose(), ovrtx_doubles() as doubles:
         outcomes = CHECKS[name](getattr(doubles, name), wp.get_device("cuda:0"))
     assert set(failures(outcomes)) & FENCED[name]
+
+
+def give_other_pixels_each_time(monkeypatch):
+    shades = itertools.count()
+    monkeypatch.setattr(_ovrtx.BindingScene, "pixels", lambda *_: np.full((64, 96, 4), next(shades), np.uint8))
+
+
+def refuse_with_another_error(monkeypatch):
+    def refuse(mapping):
+        if mapping._release.site:
+            raise KeyError("unmapped")
+
+    monkeypatch.setattr(MappedRenderVar, "_require_mapped", refuse)
+
+
+def wrap_an_inner_error(monkeypatch):
+    def items(mapping):
+        try:
+            mapping["a tensor that is not there"]
+        except KeyError as error:
+            raise OSError("The tensors cannot be listed.") from error
+
+    monkeypatch.setattr(MappedRenderVar, "items", items)
+
+
+def lack_a_method(monkeypatch):
+    monkeypatch.delattr(MappedRenderVar, "items")
+
+
+@pytest.mark.parametrize(
+    ("differ", "kind"),
+    [
+        (give_other_pixels_each_time, AssertionError),
+        (refuse_with_another_error, KeyError),
+        (wrap_an_inner_error, OSError),
+        (lack_a_method, AttributeError),
+    ],
+)
+def test_a_failed_check_keeps_no_mapping_past_the_renderers_end(differ, kind, cpu, monkeypatch):
+    """The double warns of such a mapping, which is an error here."""
+    differ(monkeypatch)
+    with ovrtx_doubles() as doubles:
+        [error] = failures(check_ovrtx(doubles.ovrtx, cpu)).values()
+    assert type(error) is kind
+    assert "_ovrtx.py" in "".join(traceback.format_exception(error))
+
+
+def test_a_failed_check_leaves_alone_the_error_that_its_caller_is_handling(cpu, monkeypatch):
+    lack_a_method(monkeypatch)
+    with ovrtx_doubles() as doubles:
+        try:
+            _ = cpu.no_such_attribute
+        except AttributeError as own:
+            [error] = failures(check_ovrtx(doubles.ovrtx, cpu)).values()
+            assert error.__context__ is own
+            assert own.obj is cpu
 
 
 def test_a_double_that_discards_a_mapping_fails_it(cpu, monkeypatch):
