@@ -61,7 +61,7 @@ def test_it_equals_numpy_and_writes_nothing_else(
     device, read, channels, written, kept, data, cameras, size, channels_first, source, target
 ):
     numbers = st.none() | NUMBERS | st.lists(NUMBERS, min_size=kept, max_size=kept)
-    options = {name: data.draw(numbers, name) for name in ("scale", "offset", "background")}
+    options = {name: data.draw(numbers, label=name) for name in ("scale", "offset", "background")}
     if all(value is None for value in options.values()):
         options["scale"] = 1
     rng, columns = np.random.default_rng(0), math.ceil(math.sqrt(cameras))
