@@ -13,6 +13,7 @@ import numpy as np
 import warp as wp
 
 from ovrtx_device._core.device import adapt
+from ovrtx_device.oom._failure import linked_exceptions
 from ovrtx_device.testing._doubles.streams import non_blocking_stream
 from ovrtx_device.testing._simulation.api import running_driver
 
@@ -57,22 +58,24 @@ class Checks(Generic[_Scene]):
                 try:
                     check(scene)
                 except Exception as error:
-                    _release_locals(error, spared=[callers_error])
+                    _release_locals(error, callers_error)
                     outcomes.append(Outcome(claim, error))
                 else:
                     outcomes.append(Outcome(claim))
         return outcomes
 
 
-def _release_locals(error: BaseException | None, spared: list[BaseException | None]) -> None:
-    """An outcome outlives the scene, so its error must not keep the check's mappings alive. Its lines stay."""
-    if error is None or any(error is other for other in spared):
-        return
-    traceback.clear_frames(error.__traceback__)
-    if isinstance(error, AttributeError):
-        error.obj = None
-    for earlier in (error.__cause__, error.__context__):
-        _release_locals(earlier, [*spared, error])
+def _release_locals(error: Exception, callers_error: BaseException | None) -> None:
+    """Drop a failed check's variables from its traceback, so that its mappings go before the renderer does.
+
+    The traceback keeps its files and lines. An error that the caller was already handling is left as it is.
+    """
+    spared = {id(link) for link in linked_exceptions(callers_error)} if callers_error is not None else set()
+    for link in linked_exceptions(error):
+        if id(link) not in spared:
+            traceback.clear_frames(link.__traceback__)
+            if isinstance(link, AttributeError):
+                link.obj = None  # the object that lacked the attribute may be a mapping
 
 
 def _claim_of(check: Callable[..., None]) -> str:

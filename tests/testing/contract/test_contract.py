@@ -114,7 +114,7 @@ def lack_a_method(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("differ", "kind"),
+    ("break_the_double", "kind"),
     [
         (give_other_pixels_each_time, AssertionError),
         (refuse_with_another_error, KeyError),
@@ -122,9 +122,9 @@ def lack_a_method(monkeypatch):
         (lack_a_method, AttributeError),
     ],
 )
-def test_a_failed_check_keeps_no_mapping_past_the_renderers_end(differ, kind, cpu, monkeypatch):
+def test_a_failed_check_keeps_no_mapping_past_the_renderers_end(break_the_double, kind, cpu, monkeypatch):
     """The double warns of such a mapping, which is an error here."""
-    differ(monkeypatch)
+    break_the_double(monkeypatch)
     with ovrtx_doubles() as doubles:
         [error] = failures(check_ovrtx(doubles.ovrtx, cpu)).values()
     assert type(error) is kind
