@@ -1,7 +1,6 @@
 # Each target sets up what it needs in a local virtual environment.
 PYTHON ?= python3
 VENV ?= .venv
-PINS ?=
 ARGS ?=
 BIN := $(VENV)/bin
 
@@ -31,12 +30,12 @@ EXTRAS_lint := ovstage,cuda,test,dev
 
 $(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
 	touch $@
 
 # The programs that the slow tests and the benchmarks run. Isaac Lab asks for a newer Python and for its simulator,
 # and its renderer needs neither.
 $(VENV)/.peers: $(VENV)/.test tests/integration/requirements.txt
-	$(BIN)/python -m pip install --quiet --requirement tests/integration/requirements.txt $(PINS)
+	$(BIN)/python -m pip install --quiet --requirement tests/integration/requirements.txt
 	$(BIN)/python -m pip install --quiet --no-deps --ignore-requires-python isaaclab==3.0.0 'ovphysx==0.7.*'
 	touch $@

@@ -37,13 +37,9 @@ def line(row: Row, judged: bool) -> str:
     )
 
 
-def _group(name: str) -> str:
-    return "poses" if name == "transforms" else name
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", type=_group, choices=[*GROUPS, "memory"], default=[*GROUPS, "memory"])
+    parser.add_argument("--only", nargs="+", choices=[*GROUPS, "memory"], default=[*GROUPS, "memory"])
     parser.add_argument("--device", help="default: the GPU if there is one")
     parser.add_argument("--shrink", type=int, help="divide the sizes by this (default: 1 on a GPU, 16 on the CPU)")
     parser.add_argument("--rounds", type=int, default=Effort.rounds)

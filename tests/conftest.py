@@ -14,6 +14,11 @@ settings.load_profile("seeded")
 wp.config.log_level = wp.LOG_WARNING
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the examples, which compile for minutes, so that a parallel run does not end waiting for one."""
+    items.sort(key=lambda item: item.path.name != "test_warp_examples.py")
+
+
 @pytest.fixture(autouse=True)
 def no_failure_yet():
     """A process reports only its first out-of-memory error, which must not depend on the order of the tests."""

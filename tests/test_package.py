@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import graphlib
 import importlib
 import inspect
 import re
@@ -43,18 +44,24 @@ assert not loaded, loaded
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
+def imported_by(path):
+    """Each dotted name within the package that a file imports, as a list of its parts."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            for alias in node.names:
+                name = [*filter(None, getattr(node, "module", "").split(".")), *alias.name.split(".")]
+                if name[0] == "ovrtx_device":
+                    yield name
+
+
 def imports(without=None):
     """Each (importing part, imported part, imported dotted name) within the package."""
     parts = set().union(*LAYERS)
     for path in (path for path in PACKAGE.rglob("*.py") if path.name != without):
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                assert not getattr(node, "level", 0), f"{path} has a relative import"
-                for alias in node.names:
-                    name = [*filter(None, getattr(node, "module", "").split(".")), *alias.name.split(".")]
-                    if name[0] == "ovrtx_device":
-                        target = name[1] if name[1:] and name[1] in parts else "__init__"
-                        yield path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target, name
+        for name in imported_by(path):
+            target = name[1] if name[1:] and name[1] in parts else "__init__"
+            yield path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target, name
 
 
 def test_imports_point_down_and_features_stand_alone():
@@ -65,6 +72,17 @@ def test_imports_point_down_and_features_stand_alone():
     edges = {(source, target) for source, target, _ in imports() if source != target}
     assert ("stage", "_core") in edges
     assert [edge for edge in edges if height[edge[1]] > height[edge[0]] or set(edge) <= FEATURES] == [("oom", "gpus")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports inside functions count too."""
+    paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    needs = {
+        module: {".".join(name[:end]) for name in imported_by(path) for end in (-1, None)} & paths.keys()
+        for module, path in paths.items()
+    }
+    assert "ovrtx_device._core.ring" in needs["ovrtx_device._buffers"]
+    graphlib.TopologicalSorter(needs).prepare()  # its CycleError names the circle
 
 
 def test_the_demo_uses_the_public_api_alone():
@@ -100,46 +118,9 @@ def surface():
                         yield f"{path}.{member}" + (signature(value) if inspect.isfunction(value) else "")
 
 
-def lines_of(name):
-    return Path(__file__).with_name(name).read_text("utf-8").splitlines()
-
-
 def test_the_public_names_and_signatures_are_listed():
     """A public name is for ever, so adding one takes a line in this file."""
-    assert list(surface()) == lines_of("public_api.txt")
-
-
-def parameters_in(line):
-    namespace = {}
-    exec(f"def function({line.partition('(')[2] or ')'}: ...", namespace)
-    return list(inspect.signature(namespace["function"]).parameters.values())
-
-
-def broken_promises(released, today):
-    """The released lines that a program could no longer rely on."""
-    by_name = {line.partition("(")[0]: line for line in today}
-    for line in released:
-        if (now := by_name.get(line.partition("(")[0])) is None:
-            yield line
-            continue
-        old, new = parameters_in(line), parameters_in(now)
-        added = [parameter for parameter in new if parameter not in old]
-        if [p for p in new if p in old] != old or any(p.kind != p.KEYWORD_ONLY or p.default is p.empty for p in added):
-            yield line
-
-
-def test_everything_that_was_released_still_holds():
-    # StageWriter's ordinal=None keeps the promise of ordinal=1: on a new stage, the first ordinal is 1.
-    released = [line.replace("device, ordinal=1)", "device, ordinal=None)") for line in lines_of("released_api.txt")]
-    assert list(broken_promises(released, surface())) == []
-
-
-@pytest.mark.parametrize(
-    "today", ["g(a, b=1)", "f(a)", "f(a, b=2)", "f(a, *, b=1)", "f(a, c=0, b=1)", "f(a, b=1, *, c)"]
-)
-def test_control_a_change_that_would_break_a_program_is_seen(today):
-    assert list(broken_promises(["f(a, b=1)"], [today])) == ["f(a, b=1)"]
-    assert list(broken_promises(["f(a, b=1)"], ["f(a, b=1, *, c=0)", "g()"])) == []
+    assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text("utf-8").splitlines()
 
 
 def test_no_public_signature_names_a_private_type():

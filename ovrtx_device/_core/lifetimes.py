@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
+import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import warp as wp
@@ -60,6 +62,18 @@ def clean_up_when_dropped(
     atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
     atexit.register(_finalize_all)
     return finalizer.detach
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A block in which Python's garbage collector does not start by itself."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def register_operation_owner(adapter: DeviceAdapter, owner: OperationOwner) -> None:

@@ -68,7 +68,7 @@ class Ring:
         self._slots = [_Slot(stream) for _ in range(count)]
         self._turn = 0
         self._callers = _Slot(None)  # the last write of a caller's own arrays
-        self._is_discarded = self._is_closed = self._is_freed = False
+        self._is_discarded = self._is_closed = self.is_freed = False
         drain = functools.partial(_drain, adapter, [*self._slots, self._callers])
         self._cancel_clean_up = clean_up_when_dropped(self, adapter, drain)
         run_postponed_clean_ups(adapter)
@@ -170,7 +170,7 @@ class Ring:
 
     def close(self) -> None:
         with self._lock:
-            if not self._is_freed:
+            if not self.is_freed:
                 self.adapter.begin_hand_off()
                 self._is_closed = True
                 _drain(self.adapter, [*self._slots, self._callers], then=self._free)
@@ -180,7 +180,7 @@ class Ring:
             self._cancel_clean_up()
             for slot in self._slots:
                 self._forget_arrays(slot)
-            self._slots, self._callers, self._is_freed = [], _Slot(None), True
+            self._slots, self._callers, self.is_freed = [], _Slot(None), True
             run_all([self.consumer.release, functools.partial(run_postponed_clean_ups, self.adapter)])
 
     def _require_open(self) -> None:

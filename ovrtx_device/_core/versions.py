@@ -8,6 +8,7 @@ import sys
 from ovrtx_device._core.errors import warn_caller
 
 _OVSTAGE_FOR_OVRTX = {(0, 4): (0, 1), (0, 5): (0, 2), (0, 6): (0, 3), (0, 7): (0, 4)}
+_LEAST_PATCH = {(0, 4): 1, (0, 5): 1}  # 0.4.0 is unsupported, and 0.5.0 can render grey
 
 
 def release_of(version: object) -> tuple[int, ...]:
@@ -20,6 +21,14 @@ def ovstage_requirement(ovrtx_version: str | None) -> str:
     """What to give pip for the ovstage that goes with this ovrtx."""
     partner = _OVSTAGE_FOR_OVRTX.get(release_of(ovrtx_version)[:2])  # type: ignore[arg-type]
     return "ovstage" if partner is None else f"ovstage=={partner[0]}.{partner[1]}.*"
+
+
+def ovrtx_release_for(ovstage_version: str | None) -> str:
+    """The ovrtx release that goes with this ovstage. With none, it is the one that Isaac Lab 3.0 pins."""
+    series = release_of(ovstage_version)[:2] or (0, 2)
+    partners = [ovrtx for ovrtx, ovstage in _OVSTAGE_FOR_OVRTX.items() if ovstage >= series]
+    major, minor = min(partners, default=max(_OVSTAGE_FOR_OVRTX))
+    return f"{major}.{minor}.{_LEAST_PATCH.get((major, minor), 0)}"
 
 
 def describe_mismatch(ovrtx_version: str | None, ovstage_version: str | None) -> str | None:

@@ -4,22 +4,11 @@ It consumes on a non-blocking stream of its own and orders only what ovrtx promi
 a stale frame.
 """
 
-from ovrtx_device.testing._doubles.ovrtx import renderer, types
-from ovrtx_device.testing._doubles.ovrtx.attached import read_stage
-from ovrtx_device.testing._doubles.ovrtx.types import BindingFlag, DataAccess, Device, PrimMode, Semantic
-from ovrtx_device.testing._doubles.record import Painter, Record
+from ovrtx_device.testing._doubles import renderer
+from ovrtx_device.testing._doubles.state import Painter, State
+from ovrtx_device.testing._doubles.types import BindingFlag, DataAccess, Device, PrimMode, RendererConfig, Semantic
 
-__all__ = ["BindingFlag", "DataAccess", "Device", "PrimMode", "Renderer", "RendererConfig", "Semantic", "read_stage"]
-
-
-class RendererConfig(types.RendererConfig):  # type: ignore[misc]
-    """ovrtx's settings, with ``active_cuda_gpus`` first. No other changes the picture."""
-
-    def __init__(
-        self, active_cuda_gpus: str | None = None, suppress_deprecation_warnings: bool = False, **others: object
-    ) -> None:
-        super().__init__(active_cuda_gpus=active_cuda_gpus, **others)
-        self.suppress_deprecation_warnings = suppress_deprecation_warnings
+__all__ = ["BindingFlag", "DataAccess", "Device", "PrimMode", "Renderer", "RendererConfig", "Semantic"]
 
 
 class Renderer(renderer.Renderer):
@@ -29,4 +18,4 @@ class Renderer(renderer.Renderer):
     """
 
     def __init__(self, config: RendererConfig | None = None, *, painter: Painter | None = None) -> None:
-        super().__init__(config, state=Record((0, 5, 0), painter=painter or (lambda *_: None), is_strict=False))
+        super().__init__(config, state=State((0, 5, 0), painter=painter or (lambda *_: None), is_strict=False))

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import warp as wp
@@ -13,7 +11,7 @@ import warp as wp
 from ovrtx_device._core.arrays import require_32_bit_strides
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.errors import ClosedError, close_after, warn_caller
-from ovrtx_device._core.lifetimes import clean_up_when_dropped, wait_for_pending_writes
+from ovrtx_device._core.lifetimes import clean_up_when_dropped, collector_paused, wait_for_pending_writes
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device.graphs import _copy_node
 from ovrtx_device.graphs._arguments import MOST_VALUES_IN_AN_OBJECT, Arguments, layout_of
@@ -149,7 +147,7 @@ class _Captured:
         if device.is_cuda and self._capture_stream is None:
             self._capture_stream = wp.Stream(device)  # the current one may be the default stream, which cannot capture
         with (
-            _collector_paused(),
+            collector_paused(),  # garbage may free memory or destroy a graph or a stream, which spoils a capture
             wp.ScopedDevice(device),
             wp.ScopedStream(self._capture_stream, sync_enter=False),
             wp.ScopedCapture(device) as capture,
@@ -176,18 +174,6 @@ class _Captured:
                 f"holds more than {MOST_VALUES_IN_AN_OBJECT} values or hides them in native code. A change inside it "
                 "may go unnoticed. Pass the arrays and numbers that the function needs instead."
             )
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collected garbage may free memory or destroy a graph or a stream, which can spoil a capture that is under way."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class CapturedFill(_Captured):

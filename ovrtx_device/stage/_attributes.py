@@ -8,7 +8,7 @@ import numpy as np
 
 from ovrtx_device._core.errors import warn_caller
 from ovrtx_device._core.rows import whole_number
-from ovrtx_device.stage._adapter import answers_questions, import_ovstage
+from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._tensors import ValueType
 
@@ -66,7 +66,7 @@ def check_binding(prims: Prims, attribute: str, written: ValueType) -> str:
     elif is_xform_op(attribute):
         warn_caller(f"Writing {attribute!r} moves nothing: {XFORM_OP_ADVICE}")
     elif attribute not in (XFORM, RESET_XFORM_STACK) and len(prims):
-        stored = prims.stored_types(attribute) if answers_questions(prims.stage) else None
+        stored = prims.stored_types(attribute)
         for other in stored or ():
             if other.storage != written.storage:
                 sizes = "with sizes=" if other.is_array else "with no sizes="

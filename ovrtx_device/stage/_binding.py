@@ -10,8 +10,8 @@ from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import RingBinding
 from ovrtx_device._core.rows import Location, Rows
-from ovrtx_device.stage._adapter import has_code
 from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM, check_binding, require_name, semantic_value
+from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._tensors import TensorTable, ValueType
@@ -44,7 +44,7 @@ def make_binding(
         prims.require_existing()
     usual = semantic_value(check_binding(prims, attribute, written))
     consumer = StageConsumer(frames, prims, attribute, written, usual if chosen is None else chosen, must_exist)
-    return StageBinding(consumer.make_ring(rows, slots))
+    return StageBinding(Ring(frames.adapter, rows, slots, consumer, frames.lock))
 
 
 class StageConsumer:
@@ -58,14 +58,10 @@ class StageConsumer:
         self._frames, self._prims, self._attribute, self._written = frames, prims, attribute, written
         self._options = {"is_array": written.is_array, "semantic": semantic}
         self._must_exist = must_exist
+        self._is_on_gpu = frames.adapter.memory.is_cuda  # a mocked GPU has a stream, but its buffers are on the host
 
     def __str__(self) -> str:
         return repr(self._attribute)
-
-    def make_ring(self, rows: Rows, slots: int) -> Ring:
-        ring = Ring(self._frames.adapter, rows, slots, self, self._frames.lock)
-        self._frames.rings.append(ring)
-        return ring
 
     def describe(self, rows: Rows, location: Location, previous: TensorTable | None) -> TensorTable:
         # ovstage cuts one tensor into equal rows by itself, which saves a descriptor and a copy for each prim.
@@ -82,7 +78,7 @@ class StageConsumer:
     def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
         if self._must_exist:  # ovstage has no mode that leaves a missing prim missing
             self._prims.require_existing("It was removed after it was bound. Close the binding, and bind the others.")
-        fence = {"cuda_event": event} if event else {"cuda_stream": stream} if stream else {}
+        fence = {"cuda_event": event} if event else {"cuda_stream": stream} if stream and self._is_on_gpu else {}
         tensors = description.tensors if description.count > 1 else description.tensors[0]
         try:
             return self._frames.write(self._prims.query, self._attribute, tensors, self._options | fence)
@@ -100,5 +96,4 @@ class StageConsumer:
             raise
 
     def release(self) -> None:
-        self._frames.rings = [ring for ring in self._frames.rings if ring.consumer is not self]
         self._prims.close()

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device._core.dlpack_types import CPU, scalar_of
-from ovrtx_device.stage._adapter import LATEST, import_ovstage
+from ovrtx_device.stage._ovstage import LATEST, import_ovstage
 from ovrtx_device.stage._tensors import ValueType
 
 
@@ -22,8 +22,8 @@ class Column:
         self.prim_list = group.prim_list
         self._group, self._column = group, column
         self._present: NDArray[np.bool_] | slice = slice(None)
-        if (raw := getattr(column, "raw", None)) and raw.data.mask:  # 0.4 may mask out prims that lack the attribute
-            words = np.ctypeslib.as_array(raw.data.mask, (math.ceil(group.prim_count / 64),))
+        if mask := column.raw.data.mask:  # 0.4 may mask out prims that lack the attribute
+            words = np.ctypeslib.as_array(mask, (math.ceil(group.prim_count / 64),))
             self._present = np.unpackbits(words.view(np.uint8), count=group.prim_count, bitorder="little") == 1
 
     def __len__(self) -> int:
@@ -31,17 +31,11 @@ class Column:
 
     def prims(self) -> NDArray[Any]:
         """The position of each prim in ``prim_list``."""
-        group = self._group
-        if not hasattr(group, "raw"):
-            return np.array([group.prim_index(index) for index in range(group.prim_count)], np.int64)
-        return self._indices(group.raw.prims.index_map, group.prim_offset)
+        return self._indices(self._group.raw.prims.index_map, self._group.prim_offset)
 
     def rows(self) -> NDArray[Any]:
         """Where each prim's value is: its row of the one tensor, or for an array attribute the number of its tensor."""
-        column = self._column
-        if not hasattr(column, "raw"):
-            return np.array([column.data_row_index(index) for index in range(len(self))], np.int64)
-        return self._indices(column.raw.data.index_map, 0)
+        return self._indices(self._column.raw.data.index_map, 0)
 
     def value_type(self) -> ValueType:
         column = self._column

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ovrtx_device._core.errors import run_all
+from ovrtx_device._core.errors import clean_up_after, run_all
 from ovrtx_device._core.operations import PendingOperation
-from ovrtx_device.stage._adapter import has_code
 from ovrtx_device.stage._attributes import (
     RESET_XFORM_STACK,
     USUAL_TYPES,
@@ -22,8 +21,11 @@ from ovrtx_device.stage._attributes import (
     semantic_value,
     warn_if_misspelled,
 )
+from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._prims import Prims, as_texts
+from ovrtx_device.stage._operations import wait_until_idle
+from ovrtx_device.stage._paths import as_texts
+from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._tensors import ValueType, describe_host
 from ovrtx_device.stage._values import encode, is_list, on_host, possible_types
 
@@ -55,7 +57,7 @@ class HostWriter:
         values = _one_each(on_host(values), len(prims)) if is_each else [on_host(values)]
         if not len(prims):
             return
-        if self._frames.can_ask and selection.existed_at != self._frames.ordinal:
+        if selection.existed_at != self._frames.ordinal:
             prims.require_existing()
             selection.existed_at = self._frames.ordinal
 
@@ -86,14 +88,13 @@ class HostWriter:
         usual = USUAL_TYPES.get(attribute)
         if attribute in (XFORM, RESET_XFORM_STACK):
             return [USUAL_TYPES[attribute]]
-        stored = prims.stored_types(attribute) if self._frames.can_ask else set()
+        stored = prims.stored_types(attribute)
         if stored is None:  # unsealed, as in a new clone: only ovstage's refusal of a write tells that a type is wrong
             known = remembered or usual
             guesses = [known] if known else possible_types(values)
             return [*guesses, guesses[0]]
         if not stored:
-            if self._frames.can_ask:
-                warn_if_misspelled(prims, attribute)
+            warn_if_misspelled(prims, attribute)
             return [usual or possible_types(values)[0]]
         if len(stored) > 1:  # numbers may differ in their role alone, which a write need not name
             stored = {one if one.is_text else one._replace(semantic="NONE") for one in stored}
@@ -122,7 +123,11 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
         tensors = describe_host(np.repeat(rows, len(prims) // len(rows), axis=0), stored)
     options = {"is_array": stored.is_array, "semantic": semantic_value(stored.semantic)}
     try:
-        return frames.write_from_host(prims.query, attribute, tensors, options)
+        return frames.write(prims.query, attribute, tensors, options)
+    except (KeyboardInterrupt, SystemExit) as error:
+        # The write may be queued with its operation lost, and its memory is about to go.
+        clean_up_after(error, lambda: wait_until_idle(frames.stage))
+        raise
     except RuntimeError as error:
         if has_code(error, "INVALID_ARGUMENT"):
             raise TypeError(f"The stage does not take {attribute!r} as {stored} for these prims: {error}") from error

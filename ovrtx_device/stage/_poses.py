@@ -90,15 +90,16 @@ class _PoseConsumer(StageConsumer):
 def make_pose_binding(frames: Frames, prims: Prims, indices: Any, scales: Any) -> PoseBinding:
     host_indices = None if indices is None else _checked_indices(_to_host(indices), prims)
     host_scales = None if scales is None else _checked_scales(_to_host(scales), prims)
-    if frames.can_ask and scales is None:
+    if scales is None:
         host_scales = world_scales(prims)
-    elif frames.can_ask:
+    else:
         prims.require_existing()
 
-    # These go up before the ring is made, which orders each later fill behind this stream.
+    # Upload these before the ring is made, which orders each later fill behind this stream.
     given = {"indices": host_indices, "scales": host_scales}
     uploads = {name: wp.array(host, device=frames.adapter.memory) for name, host in given.items() if host is not None}
-    ring = _PoseConsumer(frames, prims, uploads).make_ring(Rows(wp.mat44d, len(prims), None), slots=2)
+    consumer = _PoseConsumer(frames, prims, uploads)
+    ring = Ring(frames.adapter, Rows(wp.mat44d, len(prims), None), 2, consumer, frames.lock)
     return PoseBinding(ring, uploads, 0 if host_indices is None else int(host_indices.max(initial=-1)) + 1)
 
 

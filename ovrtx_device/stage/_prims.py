@@ -1,8 +1,7 @@
-"""Some prims of a stage: their checked paths, their handles in ovstage, and what the stage holds for them."""
+"""Some prims of a stage: their handles in ovstage, and what the stage holds for them."""
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import difflib
 import functools
@@ -16,21 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device._core.errors import clean_up_after, close_after, run_all
-from ovrtx_device.stage._adapter import (
-    LATEST,
-    answers_questions,
-    has_code,
-    import_ovstage,
-    make_path_list,
-    raw_id,
-    token_text,
-    unless_destroyed,
-    wait_until_idle,
-)
 from ovrtx_device.stage._columns import Column, read_columns
+from ovrtx_device.stage._errors import has_code, unless_destroyed
+from ovrtx_device.stage._operations import wait_until_idle
+from ovrtx_device.stage._ovstage import LATEST, import_ovstage, raw_id, token_text
+from ovrtx_device.stage._paths import as_texts, check_paths, make_path_list
 from ovrtx_device.stage._tensors import ValueType
 
-_PLAIN_PATHS = re.compile(r"(?:(?:/[A-Za-z_]\w*+)++\n)*+", re.ASCII)
 _lock = threading.RLock()
 _open: weakref.WeakValueDictionary[tuple[int, tuple[Any, ...]], Prims] = weakref.WeakValueDictionary()
 
@@ -61,7 +52,7 @@ class Prims:
         with _lock:
             prims = _open.get((id(stage), texts))
             if prims is None:
-                _check_paths(texts)
+                check_paths(texts)
                 prims = _open[id(stage), texts] = cls(stage, texts)
             prims._users += 1
             return prims
@@ -143,9 +134,6 @@ class Prims:
         A removed prim that was ever written keeps its ``usd-path`` for a query that names it, though not for a query of
         the whole stage. That takes longer, so first look for an attribute that every drawable prim has.
         """
-        if not hasattr(self.stage.__class__, "query") or not answers_questions(self.stage):  # a test's stand-in
-            with self.read("usd-path") as columns:
-                return self.absent_from(columns)
         try:
             with self.read("purpose") as columns:
                 if not self.absent_from(columns):
@@ -159,35 +147,6 @@ class Prims:
                 present = np.concatenate([np.empty((0, 1), np.uint64), *(column.host_values() for column in columns)])
         ours = np.array([raw_id(path) for path in self.dictionary.get_paths(self._path_list)], np.uint64)
         return [self.paths[index] for index in np.flatnonzero(~np.isin(ours, present))]
-
-
-def as_texts(paths: Iterable[str]) -> tuple[str, ...]:
-    if isinstance(paths, str) or not isinstance(paths, Iterable):
-        raise TypeError(f"Expected a list of prim paths, found {paths!r}. For one prim, pass [path].")
-    if isinstance(paths, set | frozenset):
-        raise TypeError("Expected the prim paths in the order of your data, found a set, which has none. Pass a list.")
-    return tuple(map(str, paths))  # an Sdf.Path will do
-
-
-def is_prim_path(text: str) -> bool:
-    return text.startswith("/") and all(map(str.isidentifier, text[1:].split("/")))
-
-
-def _check_paths(texts: tuple[str, ...]) -> None:
-    """ovstage takes relative and property paths without a word, and its refusals do not name the path."""
-    lines = "\n".join((*texts, ""))
-    if not _PLAIN_PATHS.fullmatch(lines) or lines.count("\n") != len(texts):  # the quick check knows only ASCII
-        for index, text in enumerate(texts):
-            if not is_prim_path(text):
-                raise ValueError(
-                    f"Expected an absolute prim path such as '/World/env_0/Cube', found {text!r} at index {index}. "
-                    "Each name is made of letters, digits and underscores, and does not start with a digit."
-                )
-    if len(set(texts)) != len(texts):
-        text, times = collections.Counter(texts).most_common(1)[0]
-        raise ValueError(
-            f"Expected each prim path once, found {text!r} {times} times. Drop the repeats and their data."
-        )
 
 
 def _likeness(typed: str, name: str) -> float:

@@ -12,19 +12,12 @@ from numpy.typing import NDArray
 from ovrtx_device._core.arrays import import_tensor, size_of, view_of
 from ovrtx_device._core.device import DeviceAdapter, adapt
 from ovrtx_device._core.dlpack_types import CUDA
-from ovrtx_device._core.errors import require_method
 from ovrtx_device._core.rows import whole_number
-from ovrtx_device.stage._adapter import (
-    LATEST,
-    has_code,
-    has_placement,
-    import_ovstage,
-    path_text,
-    token_text,
-    write_floor,
-)
 from ovrtx_device.stage._attributes import WORLD_MATRIX, require_name
 from ovrtx_device.stage._columns import Column
+from ovrtx_device.stage._errors import has_code
+from ovrtx_device.stage._operations import write_floor
+from ovrtx_device.stage._ovstage import LATEST, has_placement, import_ovstage, path_text, require_stage, token_text
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._tensors import ValueType
 
@@ -73,7 +66,7 @@ def read_attribute(
         ...     read_attribute(stage, ["/Box"], "size", resolve_device("cpu")).numpy().tolist()
         [2.0]
     """
-    require_method(stage, "read_attributes", "an ovstage.Stage")
+    require_stage(stage)
     adapter = adapt(device)
     stream = adapter.begin_hand_off()
     require_name(attribute)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ovrtx_device.stage._adapter import has_code
 from ovrtx_device.stage._attributes import RESET_XFORM_STACK, WORLD_MATRIX, XFORM
+from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._prims import Prims
 
 _MIRRORS = np.array([[-1, 1, 1], [1, -1, 1], [1, 1, -1], [-1, -1, -1]], np.float64)

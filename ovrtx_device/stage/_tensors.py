@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import element, name_of
 from ovrtx_device._core.dlpack_types import code_and_bits
-from ovrtx_device.stage._adapter import import_ovstage
+from ovrtx_device.stage._ovstage import import_ovstage
 
 _TEXTS = {
     "TOKEN_ID": "token",
@@ -95,16 +94,9 @@ class TensorTable:
         """Point the descriptors at other memory. Both arguments have one integer for each descriptor."""
         self._lengths[:] = lengths
         if self._addresses is None:
-            first = self._describe(int(addresses[0]), int(lengths[0]))
-            if not isinstance(first, ctypes.Structure):  # a test's stand-in for ovstage has no layout to fill in
-                self.tensors = [first, *map(self._describe, map(int, addresses[1:]), map(int, lengths[1:]))]
-                return
-            self._addresses = self._repeat(first)
+            view = wp.array(ptr=int(addresses[0]), dtype=self._dtype, shape=int(lengths[0]), device=self._device)
+            self._addresses = self._repeat(import_ovstage().make_dltensor(view, dtype=self._dl_data_type))
         self._addresses[:] = addresses
-
-    def _describe(self, address: int, length: int) -> Any:
-        view = wp.array(ptr=address, dtype=self._dtype, shape=length, device=self._device)
-        return import_ovstage().make_dltensor(view, dtype=self._dl_data_type)
 
     def _repeat(self, first: Any) -> NDArray[np.int64]:
         """Fill the table with copies of ``first``, each with a length of its own. Returns the column of addresses."""

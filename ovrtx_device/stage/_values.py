@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import SCALARS
 from ovrtx_device._core.dlpack_types import CPU, PINNED
-from ovrtx_device.stage._adapter import raw_id
 from ovrtx_device.stage._attributes import ASSET_PATH, RELATIONSHIP, STRING, TOKEN
-from ovrtx_device.stage._prims import is_prim_path
+from ovrtx_device.stage._ovstage import raw_id
+from ovrtx_device.stage._paths import is_prim_path
 from ovrtx_device.stage._tensors import MOST_LANES, NOT_STORED, ValueType
 
 _VISIBILITIES = ("inherited", "invisible")

@@ -9,16 +9,18 @@ import warp as wp
 
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.errors import BusyError, ClosedError, clean_up_after, close_after, run_all
+from ovrtx_device._core.ring import Ring
+from ovrtx_device._core.ring_binding import ring_of
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device._core.versions import warn_about_imported_versions
-from ovrtx_device.stage._adapter import LATEST, import_ovstage
 from ovrtx_device.stage._binding import StageBinding, make_binding
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._host_writes import HostWriter
+from ovrtx_device.stage._ovstage import LATEST, import_ovstage, require_stage
 from ovrtx_device.stage._poses import PoseBinding, make_pose_binding
 from ovrtx_device.stage._prims import Prims
 
-_Binding = TypeVar("_Binding")
+_Binding = TypeVar("_Binding", bound=StageBinding)
 
 
 def stage_config(device: wp.Device) -> Any:
@@ -73,11 +75,11 @@ class StageWriter:
 
     def __init__(self, stage: Any, device: wp.Device, ordinal: int | None = None) -> None:
         adapter = adapt(device)
-        if not hasattr(stage, "write_attribute"):
-            raise TypeError(f"Expected an ovstage.Stage, found {type(stage).__name__}.")
+        require_stage(stage)
         warn_about_imported_versions()
         self._frames = frames = Frames(stage, adapter)
         self._host_writer = HostWriter(frames)
+        self._rings: list[Ring] = []
         self._device, self._lock, self._closed = device, frames.lock, False
         if ordinal is not None:
             self.ordinal = ordinal
@@ -211,7 +213,7 @@ class StageWriter:
                 self._frames.adapter.begin_hand_off()
             self._closed = True
             waits = [operation.wait for operation in self._frames.pending_operations()]
-            run_all([*waits, *(ring.close for ring in self._frames.rings), self._host_writer.close])
+            run_all([*waits, *(ring.close for ring in self._rings), self._host_writer.close])
 
     def __enter__(self) -> Self:
         return self
@@ -227,10 +229,12 @@ class StageWriter:
             self._require_open()
             prims = Prims.open(self._frames.stage, paths)
             try:
-                return make(self._frames, prims, *arguments)
+                binding = make(self._frames, prims, *arguments)
             except BaseException as error:
                 clean_up_after(error, prims.close)
                 raise
+            self._rings = [*(ring for ring in self._rings if not ring.is_freed), ring_of(binding)]
+            return binding
 
     def _require_open(self) -> None:
         if self._closed:
@@ -239,7 +243,7 @@ class StageWriter:
 
     def _require_idle(self) -> None:
         self._require_open()
-        for ring in self._frames.rings:
+        for ring in self._rings:
             if ring.is_mapped:
                 raise BusyError(
                     f"The binding of {ring} is still mapped, here or in another thread. Leave its `with` block first."

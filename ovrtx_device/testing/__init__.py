@@ -1,4 +1,4 @@
-"""Test a renderer without a GPU: simulated GPUs, and doubles for ovrtx and ovstage. None of it needs pytest."""
+"""Test a renderer without a GPU: simulated GPUs, and a double of ovrtx. None of it needs pytest."""
 
 from ovrtx_device.testing._checker.api import checked_gpus
 from ovrtx_device.testing._doubles.api import Doubles, ovrtx_doubles

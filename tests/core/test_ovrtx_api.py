@@ -1,5 +1,6 @@
 """What a raw ovrtx binding is given, and which releases go together."""
 
+import importlib
 import sys
 from types import SimpleNamespace
 
@@ -125,13 +126,13 @@ def test_the_renderer_is_configured_for_one_gpu(simulated, installed, cpu):
         ("0.5.0", "0.2.0", "grey"),
     ],
 )
-def test_releases_that_do_not_go_together_warn_wherever_the_two_are_joined(
-    ovrtx, ovstage, said, installed, cpu, mocker
-):
-    installed(ovrtx, ovstage)
-    for join in (lambda: renderer_config(cpu), lambda: StageWriter(mocker.Mock(), cpu, ordinal=1)):
-        with pytest.warns(RuntimeWarning, match=said):
-            join()
+@pytest.mark.ovstage
+def test_releases_that_do_not_go_together_warn_wherever_the_two_are_joined(ovrtx, ovstage, said, installed, cpu):
+    with importlib.import_module("ovstage").Stage("test") as stage:
+        installed(ovrtx, ovstage)
+        for join in (lambda: renderer_config(cpu), lambda: StageWriter(stage, cpu)):
+            with pytest.warns(RuntimeWarning, match=said):
+                join()
 
 
 @pytest.mark.filterwarnings("error")

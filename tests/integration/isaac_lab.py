@@ -2,7 +2,7 @@
 
 Use it inside ``ovrtx_doubles(pixels=Pixels())``, on a simulated GPU or a real one::
 
-    with simulated_gpus(2) as gpus, ovrtx_doubles(pixels=Pixels(), real_ovstage=True) as doubles:
+    with simulated_gpus(2) as gpus, ovrtx_doubles(pixels=Pixels()) as doubles:
         with running(doubles, gpus.devices[1], "ovstage") as lab:
             frames = lab.run(4)
         lab.check(frames)

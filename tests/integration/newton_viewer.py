@@ -44,5 +44,5 @@ def drive_viewer(doubles, device, stream="warp", *, frames=3, async_rendering=Tr
 
 if __name__ == "__main__":
     wp.config.log_level = wp.LOG_WARNING
-    with ovrtx_doubles(OVRTX, real_ovstage=True) as doubles:
+    with ovrtx_doubles(OVRTX) as doubles:
         print(drive_viewer(doubles, wp.get_device("cuda:0"), *sys.argv[1:]))

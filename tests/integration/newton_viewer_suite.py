@@ -26,7 +26,7 @@ def cases_in(suite):
 def problems_of(case):
     result, problems = unittest.TestResult(), []
     try:
-        with simulated_gpus(2), ovrtx_doubles(OVRTX, real_ovstage=True):
+        with simulated_gpus(2), ovrtx_doubles(OVRTX):
             unittest.TestSuite([case]).run(result)
             gc.collect()
     except Exception:
@@ -38,7 +38,7 @@ def problems_of(case):
 
 if __name__ == "__main__":
     wp.config.log_level = wp.LOG_WARNING
-    with simulated_gpus(2), ovrtx_doubles(OVRTX, real_ovstage=True):
+    with simulated_gpus(2), ovrtx_doubles(OVRTX):
         cases = list(cases_in(unittest.defaultTestLoader.loadTestsFromNames(MODULES)))
     gc.freeze()  # so that each collection looks only at what one test made
     chosen = [case for case in cases if not sys.argv[1:] or any(word in case.id() for word in sys.argv[1:])]

@@ -32,14 +32,14 @@ SEGMENTATION = [("semantic_segmentation", "instance_segmentation")]
 @pytest.fixture(autouse=True)
 def faults():
     """Imports Isaac Lab outside any simulation, since it wraps ``wp.to_torch`` as it finds it."""
-    with ovrtx_doubles(VERSION, real_ovstage=True):
+    with ovrtx_doubles(VERSION):
         return importlib.import_module("tests.integration.isaac_lab_faults")
 
 
 @contextlib.contextmanager
 def simulated(path, stream, renderer_type=None, current="cuda:0", **options):
     """A lab on cuda:1, while another GPU is Warp's current one."""
-    with simulated_gpus(2) as gpus, ovrtx_doubles(VERSION, pixels=Pixels(), real_ovstage=True) as doubles:
+    with simulated_gpus(2) as gpus, ovrtx_doubles(VERSION, pixels=Pixels()) as doubles:
         device = gpus.devices[1]
         with (
             wp.ScopedStream(STREAMS[stream](device)),
@@ -164,7 +164,7 @@ def test_a_planted_leak_warns(name, path, said, faults):
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.6"])
-def test_it_runs_on_the_ovstage_double_and_on_other_releases(version):
+def test_it_runs_on_other_releases_of_ovrtx(version):
     program = f"""
 import warp as wp
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
@@ -192,7 +192,7 @@ def test_its_own_tests_pass(tmp_path):
 def test_late_frames_have_the_right_values_on_a_real_gpu(path, stream):
     device = wp.get_device("cuda:0")
     with (
-        ovrtx_doubles(VERSION, pixels=Pixels(), real_ovstage=True) as doubles,
+        ovrtx_doubles(VERSION, pixels=Pixels()) as doubles,
         wp.ScopedStream(STREAMS[stream](device), sync_exit=True),
         running(doubles, device, path, materials=True) as lab,
     ):

@@ -30,7 +30,7 @@ COLOR_ONLY = (("rgba",), ("rgba",))
 
 @pytest.fixture(scope="module")
 def example():
-    with ovrtx_doubles("0.5.1", real_ovstage=True), warnings.catch_warnings():
+    with ovrtx_doubles("0.5.1"), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # those of importing Isaac Lab and what it needs
         return importlib.import_module("examples.lab_renderer")
 
@@ -45,7 +45,7 @@ def lab_on(gpu_kind, path, renderer_type, *, stream="non-blocking", pixels=None,
         if stream != "Warp's":
             stack.enter_context(wp.ScopedStream(device.null_stream if stream == "default" else make_stream(device)))
         stack.enter_context(wp.ScopedDevice("cuda:0" if renderer_type else device))
-        doubles = stack.enter_context(ovrtx_doubles("0.5.1", pixels=pixels or Pixels(), real_ovstage=True))
+        doubles = stack.enter_context(ovrtx_doubles("0.5.1", pixels=pixels or Pixels()))
         lab = stack.enter_context(running(doubles, device, path, renderer_type, **options))
         lab.make_stream = make_stream
         yield lab

@@ -40,13 +40,13 @@ def test_its_own_tests_pass_on_simulated_gpus_unless_they_look_at_the_picture():
 @pytest.mark.parametrize("gpu", [0, 1])
 @pytest.mark.parametrize("async_rendering", [False, True])
 def test_on_warps_own_stream_it_shows_each_frame_and_raises_no_alarm(gpu, async_rendering):
-    with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX, real_ovstage=True) as doubles:
+    with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX) as doubles:
         assert drive_viewer(doubles, gpus.devices[gpu], async_rendering=async_rendering) == THREE_FRAMES
 
 
 @pytest.mark.gpu
 def test_it_shows_each_frame_on_a_real_gpu():
-    with ovrtx_doubles(OVRTX, real_ovstage=True) as doubles:
+    with ovrtx_doubles(OVRTX) as doubles:
         assert drive_viewer(doubles, wp.get_device("cuda:0")) == THREE_FRAMES
 
 
@@ -64,12 +64,12 @@ def test_on_one_of_torchs_streams_a_hand_off_has_no_fence(stream, finding):
     with (
         pytest.raises(SimulationError, match=f"(?s)^Race.*{finding}"),
         simulated_gpus() as gpus,
-        ovrtx_doubles(OVRTX, real_ovstage=True) as doubles,
+        ovrtx_doubles(OVRTX) as doubles,
     ):
         drive_viewer(doubles, gpus.devices[0], stream)
 
 
 def test_it_does_not_tell_ovrtx_which_gpu_to_use():
-    with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX, real_ovstage=True) as doubles:
+    with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX) as doubles:
         drive_viewer(doubles, gpus.devices[1], frames=1)
     assert [call.arguments["config"].active_cuda_gpus for call in doubles.calls("Renderer")] == [None]

@@ -410,12 +410,12 @@ def test_any_history_gives_right_data_or_a_clear_error(kind, device):
     stress(kind, lambda stack: (device, device), 40)
 
 
-@pytest.mark.parametrize("kind", ["stage", pytest.param("real stage", marks=pytest.mark.ovstage), "renderer"])
+@pytest.mark.parametrize("kind", [pytest.param("stage", marks=pytest.mark.ovstage), "renderer"])
 @pytest.mark.parametrize("other", [0, 1], ids=["two GPUs", "one GPU"])
 def test_no_history_has_a_race(kind, other):
     def world(stack):
         devices = stack.enter_context(simulated_gpus(2)).devices
-        stack.enter_context(ovrtx_doubles(real_ovstage=kind == "real stage"))
+        stack.enter_context(ovrtx_doubles())
         return devices[1], devices[other]
 
     stress(kind, world, 40)

@@ -8,7 +8,8 @@ import warp as wp
 
 from ovrtx_device import write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, read_attribute
-from ovrtx_device.stage._adapter import Marker, unless_destroyed
+from ovrtx_device.stage._errors import unless_destroyed
+from ovrtx_device.stage._operations import Marker
 from tests.stage.scenes import CUBES, ROOM, load
 
 
@@ -73,7 +74,8 @@ def test_a_marker_is_waited_for_only_if_it_cannot_be_released(has_run, stage, mo
 
 def test_a_writer_that_is_dropped_waits_for_its_seal(cpu, doubles, mocker):
     with doubles.ovstage.Stage("scene") as stage:
-        seal = mocker.patch.object(stage, "advance_write_floor").return_value
+        marker, seal = mocker.MagicMock(), mocker.MagicMock()
+        mocker.patch.object(stage, "advance_write_floor", side_effect=[marker, seal])
         StageWriter(stage, cpu).commit(wait=False)
         gc.collect()
         seal.wait.assert_called_once()

@@ -12,13 +12,15 @@ from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from tests.stage.scenes import CUBES, ROOM, load
 
+pytestmark = pytest.mark.ovstage
+
 WORLD = "omni:fabric:worldMatrix"
 
 
-@pytest.fixture(params=["double", pytest.param("real", marks=pytest.mark.ovstage)])
-def scene(request, gpu):
+@pytest.fixture
+def scene(gpu):
     with (
-        ovrtx_doubles(real_ovstage=request.param == "real") as doubles,
+        ovrtx_doubles() as doubles,
         doubles.ovstage.Stage("scene", stage_config(gpu)) as stage,
         StageWriter(stage, gpu) as writer,
     ):
@@ -75,18 +77,16 @@ def test_poses_on_the_other_gpu_are_refused(scene, simulated):
         scene[1].bind_poses(CUBES).write(wp.empty(2, wp.transform, simulated.devices[0]))
 
 
-@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.ovstage)])
 @pytest.mark.parametrize("ending", ["flush", "a failed commit", "destroy, then close"])
-def test_a_writer_leaves_no_operation_open(real, ending, mocker):
-    with simulated_gpus(1) as gpus, ovrtx_doubles(real_ovstage=real) as doubles:
+def test_a_writer_leaves_no_operation_open(ending):
+    with simulated_gpus(1) as gpus, ovrtx_doubles() as doubles:
         stage = doubles.ovstage.Stage("scene")
         writer = StageWriter(stage, gpus.devices[0])
         writer.commit(wait=False)
         if ending == "flush":
             writer.flush()
         elif ending == "a failed commit":
-            failing = mocker.Mock(**{"wait.side_effect": RuntimeError("lost")})
-            mocker.patch.object(stage, "write_attribute", return_value=failing)
+            doubles.fail_next("Stage.write_attribute", RuntimeError("lost"), on_wait=True)
             with map_attribute_for_warp_writes(writer.bind(CUBES, "mass", float), gpus.devices[0]):
                 pass
             with pytest.raises(RuntimeError, match="lost"):

@@ -199,7 +199,7 @@ def test_a_frame_is_one_write_and_one_seal_with_a_launch_that_was_recorded(robot
         mocker.resetall()
         binding.write(poses)
         robot.commit()
-    assert [spy.call_count for spy in spies] == [1, 1, 0, 0, 0]
+    assert [spy.call_count for spy in spies] == [1, 2, 0, 0, 0]  # the marker is a seal of ordinal 0
 
 
 def test_poses_at_one_address_in_another_layout_get_a_launch_of_their_own(robot, stage):

@@ -106,7 +106,7 @@ def test_such_a_failure_may_also_be_reported_by_a_later_set(writer, stage, mocke
     late = mocker.Mock(op_id=theirs.op_id)  # so that no gap gives the seal away
     late.wait.side_effect = ovstage.OvstageError(ovstage.ErrorCode.OP_FAILED, "write floor violation")
     mocker.patch.object(stage, "write_attribute", return_value=late)
-    mocker.patch("ovrtx_device.stage._frames._MOST_HOST_WRITES", 2)
+    mocker.patch("ovrtx_device.stage._frames._MOST_OPEN_WRITES", 2)
     writer.set(PATHS, "mine", 3.0)
     with pytest.raises(RuntimeError, match="write floor"):
         writer.set(PATHS, "mine", 4.0)

@@ -36,7 +36,7 @@ class Rig:
         self.renderer = doubles.ovrtx.Renderer(config)
         self.renderer.open_usd_from_string(SCENE.replace("PIN", f"uint[] deviceIds = [{device.ordinal}]" * pinned))
         self.binding = self.renderer.bind_attribute(["/Ball"], "omni:xform", dtype="float64", shape=(4, 4))
-        doubles._record.on_exit.append(self.binding.unbind)
+        doubles._state.on_exit.append(self.binding.unbind)
         self.buffer = wp.zeros(1, dtype=wp.mat44d, device=device)
         self.image = wp.zeros((2, 4, 4), dtype=wp.uint8, device=device)
         self.side_stream, self.default_stream = non_blocking_stream(device), wp.Stream(device, cuda_stream=0)

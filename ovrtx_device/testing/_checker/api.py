@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import importlib.util
 import os
 import threading
 from collections.abc import Iterable, Iterator
@@ -20,9 +19,10 @@ from ovrtx_device.testing._checker.imports import when_imported
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._doubles.api import ovrtx_doubles
-from ovrtx_device.testing._layer.ovrtx import watch_ovrtx
-from ovrtx_device.testing._layer.ovstage import watch_ovstage
-from ovrtx_device.testing._layer.patching import Patches
+from ovrtx_device.testing._doubles.module import ovrtx as ovrtx_double
+from ovrtx_device.testing._intercept.ovrtx import watch_ovrtx
+from ovrtx_device.testing._intercept.ovstage.watching import watch_ovstage
+from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher, watchers
 from ovrtx_device.testing._simulation.api import simulated_gpus
@@ -105,7 +105,7 @@ def simulating(report: Report, count: int) -> Iterator[None]:
         assert tracker is not None
         tracker.findings.listener = report.hear
         try:
-            with ovrtx_doubles(real_ovstage=importlib.util.find_spec("ovstage") is not None):
+            with ovrtx_doubles():
                 yield
         finally:
             report.watched["simulated operations"] = tracker.operations
@@ -114,7 +114,6 @@ def simulating(report: Report, count: int) -> Iterator[None]:
 def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
     # Imported here, so that a change in a library's internals cannot break the import of this package.
     from ovrtx_device.testing._checker.warp_hooks import watch_warp
-    from ovrtx_device.testing._doubles.ovrtx.module import ovrtx as ovrtx_double
 
     report, owner, simulation = watcher.report, threading.current_thread(), running_tracker()
 
@@ -129,7 +128,7 @@ def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
         watch_torch(patches, watcher, owner)
 
     def on_ovstage(ovstage: ModuleType) -> None:
-        if getattr(getattr(ovstage, "Stage", None), "__module__", "").startswith("ovstage"):  # no double or mock
+        if getattr(getattr(ovstage, "Stage", None), "__module__", "").startswith("ovstage"):  # and not a mock
             watch_ovstage(patches, ovstage, current_watcher)
 
     def on_ovrtx(ovrtx: ModuleType) -> None:

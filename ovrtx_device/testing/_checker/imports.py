@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ovrtx_device.testing._layer.patching import Patches
+from ovrtx_device.testing._intercept.patching import Patches
 
 
 def when_imported(patches: Patches, name: str, hook: Callable[[ModuleType], object]) -> None:

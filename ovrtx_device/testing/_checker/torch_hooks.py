@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.torch_operators import Touch, call, tensors_in, touches_of
 from ovrtx_device.testing._checker.watcher import GpuWatcher
-from ovrtx_device.testing._layer.patching import Patches
+from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.history import Access

@@ -16,7 +16,7 @@ from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import StreamFacts
 from ovrtx_device.testing._checker.warp_work import WarpWork
 from ovrtx_device.testing._checker.watcher import GpuWatcher
-from ovrtx_device.testing._layer.patching import Patches
+from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses, native_call

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -16,6 +15,7 @@ from ovrtx_device.testing._checker.memory import RealBuffers
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
 from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
+from ovrtx_device.testing._ordering.library_calls import in_library_call
 from ovrtx_device.testing._ordering.reports import Findings, Site, user_site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
 
@@ -49,10 +49,6 @@ class _Guard:
         return isinstance(error, Exception)
 
 
-class _ThisThread(threading.local):
-    in_library = False
-
-
 class GpuWatcher:
     """Call its methods through ``tell``, or inside ``guarded()``."""
 
@@ -62,7 +58,7 @@ class GpuWatcher:
         self.tracker = Tracker(_MOST_GPUS, Findings("check"), self.buffers)
         self.tracker.findings.listener = report.hear
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._ordering, self._guard, self._thread = self.tracker.ordering, _Guard(report), _ThisThread()
+        self._ordering, self._guard = self.tracker.ordering, _Guard(report)
         self._streams: dict[object, Stream] = {}
         self._guessed: set[int] = set()  # handles that were first met during a capture
         self._events: dict[int, Event] = {}
@@ -80,17 +76,9 @@ class GpuWatcher:
                 return note(*args)
         return None
 
-    @contextlib.contextmanager
-    def library_call(self) -> Iterator[None]:
-        outer, self._thread.in_library = self._thread.in_library, True
-        try:
-            yield
-        finally:
-            self._thread.in_library = outer
-
     @property
     def in_library(self) -> bool:
-        return self._thread.in_library
+        return in_library_call(self.tracker)
 
     def stream(self, handle: int | None, gpu: int | None = None) -> Stream:
         if handle is None or handle <= _PER_THREAD_STREAM:

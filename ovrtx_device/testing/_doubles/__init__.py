@@ -1,1 +1,1 @@
-"""Doubles for ovrtx and ovstage. Nothing here is imported until a test asks for them."""
+"""The stand-in for ovrtx. It works on real streams, and leaves judging their order to ``_ordering``."""

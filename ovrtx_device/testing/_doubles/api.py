@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -12,23 +11,28 @@ from typing import Any
 from numpy.typing import ArrayLike, NDArray
 
 from ovrtx_device._core.errors import run_all
-from ovrtx_device.testing._doubles import record
-from ovrtx_device.testing._doubles.modules import installed_as
-from ovrtx_device.testing._doubles.ovrtx.module import ovrtx, set_release
-from ovrtx_device.testing._doubles.ovstage import module as ovstage_double
-from ovrtx_device.testing._doubles.ovstage.committed import CommittedValues
-from ovrtx_device.testing._doubles.ovstage.layer import stage_layer
+from ovrtx_device._core.versions import ovrtx_release_for
+from ovrtx_device.stage._ovstage import import_ovstage
+from ovrtx_device.testing._doubles.distribution import installed_as
+from ovrtx_device.testing._doubles.module import ovrtx, set_release
+from ovrtx_device.testing._doubles.state import State, states
+from ovrtx_device.testing._intercept import call_log
+from ovrtx_device.testing._intercept.ovstage.committed import CommittedValues
+from ovrtx_device.testing._intercept.ovstage.install import intercept_ovstage
 
 
 class Doubles:
     """What ``ovrtx_doubles`` yields."""
 
-    def __init__(self, state: record.Record, ovrtx: Any, ovstage: Any, stage_values: CommittedValues) -> None:
-        self._record, self._stage_values = state, stage_values
+    def __init__(self, state: State, log: call_log.CallLog, stage_values: CommittedValues | None) -> None:
+        self._state, self._log, self._stage_values = state, log, stage_values
         self.ovrtx: Any = ovrtx
         """The module that ``import ovrtx`` gives inside the block."""
-        self.ovstage: Any = ovstage
-        """The module that ``import ovstage`` gives inside the block."""
+
+    @property
+    def ovstage(self) -> Any:
+        """Real ovstage. If that is not installed, this raises a ``ModuleNotFoundError`` that says how to get it."""
+        return import_ovstage()
 
     def calls(self, name: str | None = None) -> list[Any]:
         """The calls so far, in order: all of them, or those of one ``name``, such as ``"AttributeMapping.unmap"``.
@@ -36,20 +40,21 @@ class Doubles:
         Each has a ``name``, and ``arguments``, a dictionary by parameter that leaves out the tensors.
         """
         if name is not None:
-            _require_known(name, record.CALL_NAMES)
-        return [call for call in self._record.calls if name in (None, call.name)]
+            _require_known(name, call_log.CALL_NAMES)
+        return [call for call in self._log.calls if name in (None, call.name)]
 
     def committed(self, path: str, attribute: str) -> NDArray[Any]:
         """A copy of the value that a renderer or a stage last took for one attribute of one prim.
 
         On a real GPU it blocks. On a simulated one it orders nothing, and works after the simulation too.
         """
-        self._stage_values.catch_up()
-        if (path, attribute) in self._record.committed:
-            return self._record.committed[path, attribute]()
-        if (value := self._stage_values.read(path, attribute)) is not None:
+        if self._stage_values:
+            self._stage_values.catch_up()
+        if (path, attribute) in self._state.committed:
+            return self._state.committed[path, attribute]()
+        if self._stage_values and (value := self._stage_values.read(path, attribute)) is not None:
             return value
-        known = ", ".join(f"{name} of {prim}" for prim, name in list(self._record.committed)[:5]) or "nothing"
+        known = ", ".join(f"{name} of {prim}" for prim, name in list(self._state.committed)[:5]) or "nothing"
         raise KeyError(
             f"Expected a committed {attribute} of {path}; found {known}. Does the scene have that prim? A value that "
             "was loaded from USD, cloned, mapped or written through a filter query can be read only once it is sealed, "
@@ -62,11 +67,11 @@ class Doubles:
         A failed write commits nothing; a failed unmap still ends its mapping. With ``on_wait`` the call returns, and
         the first wait that covers its operation raises: in ovrtx that may be a later call's, such as ``step``'s.
         """
-        _require_known(name, record.CALL_NAMES - {"Operation.wait"})
+        _require_known(name, call_log.CALL_NAMES - {"Operation.wait"})
         if not isinstance(error, BaseException | None):
             raise TypeError(f"Expected an exception such as RuntimeError('lost'), found {error!r}.")
         error = error or RuntimeError(f"An injected failure of {name}.")
-        self._record.failures.setdefault(name, []).append((error, on_wait))
+        self._log.failures.setdefault(name, []).append((error, on_wait))
 
 
 def _require_known(name: str, known: set[str]) -> None:
@@ -76,26 +81,28 @@ def _require_known(name: str, known: set[str]) -> None:
 
 @contextlib.contextmanager
 def ovrtx_doubles(
-    version: str = "0.5",
+    version: str | None = None,
     *,
     pixels: Callable[[str, tuple[int, ...]], ArrayLike | Mapping[str, Any] | None] | None = None,
     real_ovstage: bool = False,
 ) -> Iterator[Doubles]:
-    """Make ``import ovrtx`` and ``import ovstage`` give doubles. Enter it inside ``simulated_gpus``.
+    """Make ``import ovrtx`` give a double, and record the calls to it and to ovstage.
 
-    They also work on the CPU and on a real GPU, where nothing checks the order of work.
+    Enter it inside ``simulated_gpus``. ovstage is the real one, which then takes a simulated GPU's memory. The block
+    also works on the CPU and on a real GPU, where it does not check the order of work.
 
     Args:
-        version: The ovrtx release to behave as: from ``"0.4"`` to ``"0.7"``. Later ones behave as 0.7.
+        version: The ovrtx release to behave as: from ``"0.4"`` to ``"0.7"``. Later ones behave as 0.7. By default it
+            is the release that goes with the installed ovstage, and 0.5.1 if there is none.
         pixels: Given a render var's source name and shape, returns its image. By default every value of every image
             is the number of the renderer's step, counted from 1, modulo 256. It may also return a dictionary of named
             tensors, or ``None`` to leave the render var's product without a frame in this step.
-        real_ovstage: Replace only ovrtx. Its double then attaches to a real stage, and finds the render products in
-            it. On simulated GPUs each access is checked, and ovstage is given the data on the host.
+        real_ovstage: Insist on ovstage. By default the block runs without it if it is not installed.
 
     Raises:
         ValueError: ``version`` is not an ovrtx release from 0.4 on.
         RuntimeError: Another such block is open.
+        ModuleNotFoundError: ``real_ovstage`` is true, and ovstage is not installed.
 
     Example:
         >>> import numpy as np
@@ -108,6 +115,9 @@ def ovrtx_doubles(
         >>> float(doubles.committed("/Ball", "radius"))
         2.0
     """
+    ovstage = import_ovstage() if real_ovstage else _ovstage_if_installed()
+    if version is None:
+        version = ovrtx_release_for(getattr(ovstage, "__version__", None))
     parsed = re.fullmatch(r"0\.([0-9]+)(?:\.([0-9]+)(\.[0-9]+)?)?", version) if isinstance(version, str) else None
     if parsed is None or int(parsed[1]) < 4:
         raise ValueError(f"Expected an ovrtx version from '0.4' up, as a string; found {version!r}.")
@@ -115,28 +125,36 @@ def ovrtx_doubles(
         raise TypeError(
             f"Expected pixels to be a function of a source name and a shape, found {type(pixels).__name__}."
         )
-    if record.records:
+    if states:
         raise RuntimeError(
             "Expected one set of doubles at a time, found one in place. Use it, or leave its block first."
         )
-    ovstage = importlib.import_module("ovstage") if real_ovstage else ovstage_double.ovstage
-    state = record.Record((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels, real_ovstage=real_ovstage)
+    state, log = State((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels), call_log.CallLog()
     set_release(state.version, ".".join(map(str, state.version)) + (parsed[3] or ""))
-    replaced = [ovrtx] if real_ovstage else [ovrtx, ovstage_double.ovstage, ovstage_double.population]
-    doubles = {module.__name__: module for module in replaced}
-    displaced = {name: sys.modules[name] for name in doubles if name in sys.modules}
-    sys.modules.update(doubles)
-    record.records.append(state)
+    displaced = {"ovrtx": sys.modules["ovrtx"]} if "ovrtx" in sys.modules else {}
+    sys.modules["ovrtx"] = ovrtx
+    states.append(state)
+    call_log.logs.append(log)
     try:
         with (
             installed_as("ovrtx", ovrtx.__version__),
-            contextlib.nullcontext() if real_ovstage else installed_as("ovstage", ovstage.__version__),
-            stage_layer(ovstage, state) as stage_values,
+            intercept_ovstage(ovstage, state.stages, state.committed)
+            if ovstage
+            else contextlib.nullcontext() as values,
         ):
-            yield Doubles(state, ovrtx, ovstage, stage_values)
+            yield Doubles(state, log, values)
     finally:
-        record.records.clear()
-        for name in doubles:
-            sys.modules.pop(name, None)
+        states.clear()
+        call_log.logs.clear()
+        sys.modules.pop("ovrtx", None)
         sys.modules.update(displaced)
         run_all(reversed(state.on_exit))
+
+
+def _ovstage_if_installed() -> Any:
+    try:
+        return import_ovstage()
+    except ModuleNotFoundError as error:
+        if error.name != "ovstage":  # it is there, and broken
+            raise
+        return None

@@ -1,4 +1,4 @@
-"""The stream on which a double works, and the fences between it and a caller's raw handles."""
+"""The stream on which the double works, and the fences between it and a caller's raw handles."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ import ctypes
 import weakref
 from collections.abc import Iterator
 from types import SimpleNamespace
+from typing import Any
 
+import numpy as np
 import warp as wp
+from numpy.typing import NDArray
 
 from ovrtx_device.gpus._drivers.cuda import call_driver
-from ovrtx_device.testing._simulation.api import has_ended, running_driver
+from ovrtx_device.testing._simulation.running import has_ended, running_driver
 
 _NON_BLOCKING = 1
 _SCOPES_KEPT = 32
@@ -42,7 +45,7 @@ def non_blocking_stream(device: wp.Device) -> wp.Stream:
 
 
 class ConsumerStream:
-    """Where a double works on one device. On the CPU there is no stream, and everything happens at once."""
+    """Where the double works on one device. On the CPU there is no stream, and everything happens at once."""
 
     def __init__(self, device: wp.Device) -> None:
         self.device = device
@@ -117,3 +120,14 @@ def gather(rows: list[wp.array], device: wp.Device, in_use: list[object]) -> wp.
             wp.copy(column, row, dest_offset=end)
         end += row.size
     return column
+
+
+def peek(array: wp.array, start: int, end: int) -> NDArray[Any]:
+    """A host copy of part of a flat array. On a simulated GPU it orders nothing, so looking cannot hide a race."""
+    device = array.device
+    if has_ended(device) or (device.is_cuda and running_driver()):
+        device = "cpu"
+    else:
+        wp.synchronize_device(device)
+    address = (array.ptr or 0) + start * array.strides[0]
+    return np.array(wp.array(ptr=address, dtype=array.dtype, shape=end - start, device=device).numpy())

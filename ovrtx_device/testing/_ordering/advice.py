@@ -1,4 +1,4 @@
-"""What to do about each kind of faulty hand-off. The doubles and the real-GPU checker give the same advice."""
+"""What to do about each kind of faulty hand-off. The simulation and the checker give the same advice."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ HOLD_THE_BUFFER = (
     "Wait for the operation before you refill its data, and refill on the stream that was given as cuda_stream. "
     "Or let a BufferedBinding rotate the buffers."
 )
+WAIT_FOR_THE_READ = "Wait for the read, and use dest on its cuda_stream."
 WAIT_FOR_IT = "Call wait() on it. ovrtx blocks when an operation is dropped unwaited, and its failure is lost."
 MAP_ON_YOUR_GPU = (
     'Map with device_id=device.ordinal, where device = resolve_device(...). A bare "cuda" is Warp\'s current GPU, '
@@ -23,6 +24,7 @@ PIN_THE_PRODUCT = (
     "Author `uint[] deviceIds = [ordinal]` on the RenderProduct before the scene is loaded, and create the renderer "
     "with active_cuda_gpus set to that GPU. Without them ovrtx chooses the GPU."
 )
+KEEP_A_VIEW = "Keep a view of the mapping, and not only its address, while you read it."
 UNMAP_THE_RENDER_VAR = "Unmap it in a `finally`, or use map_render_var_for_warp_reads."
 
 WAIT_FOR_THE_STAGE_WRITE = (

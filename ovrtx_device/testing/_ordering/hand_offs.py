@@ -36,6 +36,12 @@ class LibraryWork:
         self._tracker, self._ordering = watcher.tracker, watcher.tracker.ordering
         self._loans: dict[int, int] = {}  # by address; two reads of one column may be given the same memory
 
+    def _check_memory(self, memory: Iterable[GpuMemory], advice: Advice) -> None:
+        """Find memory that is gone, or too short, before the library follows its address."""
+        with self._tracker.advised(advice):
+            views = self._joined([view for _, view in memory])
+            self._tracker.locate(None, [Use(view, advice.call, reads=True, anywhere=True) for view in views])
+
     def _mark(self, stream: Stream) -> Event:
         event = Event(stream.gpu)
         self._ordering.record(event, stream)

@@ -1,14 +1,16 @@
-"""What each of ovrtx's calls does to GPU memory, and when.
+"""What each of ovrtx's calls does to GPU memory, and when. The simulation and the checker both judge by this.
 
-ovrtx runs its operations in the order of the calls, so the wait for one covers all those before it.
+A renderer runs its operations in the order of the calls, so the wait for one covers that renderer's earlier ones.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ovrtx_device.testing._ordering import advice
 from ovrtx_device.testing._ordering.accesses import Advice
@@ -18,27 +20,33 @@ from ovrtx_device.testing._ordering.reports import Site, user_site
 from ovrtx_device.testing._ordering.watcher import Watcher
 
 
-def write_advice(attribute: str, fence: Fence, verb: str = "write") -> Advice:
-    call = f"ovrtx's {verb} of {attribute!r} (cuda_stream={fence.stream}, cuda_event={fence.event})"
-    return Advice(call, advice.fence_advice("cuda_stream", *fence, "write_attribute_from_warp"), advice.HOLD_THE_BUFFER)
+class Operation(NamedTuple):
+    """``renderer`` is ``None`` for a binding that is older than the check, which may then be any renderer's."""
+
+    number: int
+    renderer: int | None
 
 
-def commit_advice(fence: Fence) -> Advice:
-    call = f"ovrtx's commit at unmap(event={fence.event}, stream={fence.stream})"
-    return Advice(call, advice.fence_advice("stream", *fence, "map_attribute_for_warp_writes"))
+class Transfer(NamedTuple):
+    """A write from the caller's memory, or a read into it."""
 
+    attribute: str
+    memory: Sequence[GpuMemory]
+    fence: Fence
+    is_read: bool
 
-def render_advice(sync_stream: int | None) -> Advice:
-    return Advice(f"ovrtx's render, for map(sync_stream={sync_stream})", None, advice.WAIT_FOR_THE_RENDER)
-
-
-def reuse_advice(fence: Fence, unmapped_at: Site | None) -> Advice:
-    call = f"ovrtx's reuse of it after unmap(event={fence.event}, stream={fence.stream})"
-    return Advice(call, advice.fence_advice("stream", *fence, "map_render_var_for_warp_reads"), None, unmapped_at)
+    @property
+    def advice(self) -> Advice:
+        verb, (stream, event) = "read" if self.is_read else "write", self.fence
+        call = f"ovrtx's {verb} of {self.attribute!r} (cuda_stream={stream}, cuda_event={event})"
+        helper = "a dest on the CPU" if self.is_read else "write_attribute_from_warp"
+        if_overtaken = advice.WAIT_FOR_THE_READ if self.is_read else advice.HOLD_THE_BUFFER
+        return Advice(call, advice.fence_advice("cuda_stream", stream, event, helper), if_overtaken)
 
 
 @dataclass(eq=False)
 class MappedAttribute:
+    renderer: int | None
     memory: Sequence[GpuMemory]
     is_open: bool = True
 
@@ -51,52 +59,63 @@ class MappedOutput:
     unmapped_at: Site | None = None
 
 
+@dataclass
+class _Queue:
+    """One renderer's work."""
+
+    streams: dict[int, Stream] = field(default_factory=dict)  # by GPU
+    unfinished: collections.deque[tuple[int, Callable[[], None]]] = field(default_factory=collections.deque)
+    """By the number of an operation, what happens when a wait covers it."""
+    before_render: list[Event] = field(default_factory=list)
+    """The ends of what was queued before the last step that is over."""
+
+
 class RendererWork(LibraryWork):
-    """The GPU work of the process's renderers. Operations are known by their number, which counts up."""
+    """The GPU work of the process's renderers, each of which is known by its id."""
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
-        self._streams: dict[int, Stream] = {}
-        self._unfinished: collections.deque[tuple[int, Callable[[], None]]] = collections.deque()
-        self._operations = 0
-        self._before_render: list[Event] = []  # the ends of what was queued before the last step that is over
+        self._queues: dict[int | None, _Queue] = collections.defaultdict(_Queue)
+        self._numbers = itertools.count(1)
 
-    def next_operation(self) -> int:
-        self._operations += 1
-        return self._operations
+    def next_operation(self, renderer: int | None) -> Operation:
+        return Operation(next(self._numbers), renderer)
 
-    def expect_wait(self, operation: int, call: str) -> None:
+    def expect_wait(self, operation: Operation, call: str) -> None:
         self._tracker.left_open[self, operation] = (f"the operation of {call}", user_site(), advice.WAIT_FOR_IT)
 
-    def finish(self, operation: int) -> None:
+    def finish(self, operation: Operation) -> None:
         """A wait for the operation has returned, or it was dropped, which blocks."""
         self._tracker.left_open.pop((self, operation), None)
-        while self._unfinished and self._unfinished[0][0] <= operation:
-            self._unfinished.popleft()[1]()
+        for queue in self._queues_of(operation):
+            while queue.unfinished and queue.unfinished[0][0] <= operation.number:
+                queue.unfinished.popleft()[1]()
 
-    def transfer(
-        self, operation: int, attribute: str, memory: Sequence[GpuMemory], fence: Fence, *, is_read: bool
-    ) -> None:
-        """A write from the caller's memory, or a read into it.
+    def check_transfer(self, transfer: Transfer) -> None:
+        self._check_memory(transfer.memory, transfer.advice)
 
-        Given a stream, the wait only orders that stream behind the copy, which may still be running.
-        """
-        words = write_advice(attribute, fence, "read" if is_read else "write")
+    def transfer(self, operation: Operation, transfer: Transfer) -> None:
+        """Given a stream, the wait only orders that stream behind the copy, which may still be running."""
+        memory, fence = transfer.memory, transfer.fence
         for gpu in gpus_of(memory):
-            end = self._fenced_access(gpu, memory, fence, words, writes=is_read)
+            end = self._fenced_access(operation, gpu, memory, fence, transfer.advice, writes=transfer.is_read)
             if fence.stream:
-                finish = functools.partial(self._ordering.wait, self.watcher.stream(fence.stream, gpu), end)
+                self._at_wait(operation, self._ordering.wait, self.watcher.stream(fence.stream, gpu), end)
             else:
-                finish = functools.partial(self.watcher.host_wait, end.clock)
-            self._unfinished.append((operation, finish))
+                self._at_wait(operation, self.watcher.host_wait, end.clock)
 
-    def step(self, operation: int) -> None:
+    def drain(self, operation: Operation) -> None:
+        """A read to the host, or the renderer's end. Once it is over, so is every earlier copy."""
+        for end in self._ends_before(operation):
+            self._at_wait(operation, self.watcher.host_wait, end.clock)
+
+    def step(self, operation: Operation) -> None:
         """A render comes after the writes before its step, and says nothing of those after it."""
-        ends = [self._mark(stream) for stream in self._streams.values()]
-        self._unfinished.append((operation, functools.partial(setattr, self, "_before_render", ends)))
+        ends = self._ends_before(operation)
+        self._at_wait(operation, setattr, self._queues[operation.renderer], "before_render", ends)
 
-    def map_attribute(self, attribute: str, memory: Sequence[GpuMemory]) -> MappedAttribute:
-        mapped, name = MappedAttribute(memory), f"the mapping of {attribute!r}"
+    def map_attribute(self, renderer: int | None, attribute: str, memory: Sequence[GpuMemory]) -> MappedAttribute:
+        mapped, name = MappedAttribute(renderer, memory), f"the mapping of {attribute!r}"
         self._lend(memory, name, advice.MAP_ON_YOUR_GPU)
         self._tracker.left_open[mapped] = (name, user_site(), advice.UNMAP_THE_ATTRIBUTE)
         return mapped
@@ -104,20 +123,11 @@ class RendererWork(LibraryWork):
     def drop_attribute(self, mapped: MappedAttribute) -> None:
         """Collection commits a mapping too, with no fence."""
         if mapped.is_open:
-            self._commit(self.next_operation(), mapped, Fence())
+            self._commit(mapped, Fence())
 
-    def unmap_attribute(self, operation: int, mapped: MappedAttribute, fence: Fence) -> None:
+    def unmap_attribute(self, mapped: MappedAttribute, fence: Fence) -> None:
         self._tracker.left_open.pop(mapped, None)
-        self._commit(operation, mapped, fence)
-
-    def _commit(self, operation: int, mapped: MappedAttribute, fence: Fence) -> None:
-        mapped.is_open = False
-        try:
-            for gpu in gpus_of(mapped.memory):
-                end = self._fenced_access(gpu, mapped.memory, fence, commit_advice(fence))
-                self._unfinished.append((operation, functools.partial(self.watcher.host_wait, end.clock)))
-        finally:
-            self._revoke(self._end_loans(mapped.memory), "unmapped", advice.MAP_AGAIN)
+        self._commit(mapped, fence)
 
     def map_output(
         self, path: str, memory: Sequence[GpuMemory], sync_stream: int | None, wait_event: int | None
@@ -126,15 +136,21 @@ class RendererWork(LibraryWork):
         name, gpu = f"the mapping of {path}", memory[0].gpu
         self._lend(memory, name, advice.PIN_THE_PRODUCT)
         stream = _own_stream(gpu)
-        for end in self._before_render:
+        for end in self._ends_before_renders():
             self._ordering.wait(stream, end)
-        mapped = MappedOutput(memory, self._access(stream, memory, render_advice(sync_stream), writes=True))
+        render = Advice(f"ovrtx's render, for map(sync_stream={sync_stream})", None, advice.WAIT_FOR_THE_RENDER)
+        mapped = MappedOutput(memory, self._access(stream, memory, render, writes=True))
         self._tracker.left_open[mapped] = (name, user_site(), advice.UNMAP_THE_RENDER_VAR)
         if wait_event:
             self._ordering.record(self.watcher.event(wait_event), stream)
         if sync_stream != 0:
             self.wait_for_output(mapped, sync_stream or 1)
         return mapped
+
+    def map_output_on_host(self) -> None:
+        """The pixels have arrived, so the writes that they show are over."""
+        for end in self._ends_before_renders():
+            self.watcher.host_wait(end.clock)
 
     def wait_for_output(self, mapped: MappedOutput, stream: int | None) -> None:
         """On the host, if ``stream`` is ``None``. This handle goes straight to CUDA, so 0 is the default stream."""
@@ -153,21 +169,56 @@ class RendererWork(LibraryWork):
         """The mapping and its last view are gone. Behind the fence, the next frame may overwrite the memory."""
         self._tracker.left_open.pop(mapped, None)
         fence, ended = mapped.fence or Fence(), self._end_loans(mapped.memory)
+        call = f"ovrtx's reuse of it after unmap(event={fence.event}, stream={fence.stream})"
+        fix = advice.fence_advice("stream", *fence, "map_render_var_for_warp_reads")
         try:
             stream = _own_stream(mapped.ready.gpu)
             stream.is_queued_later = True  # nothing waits for it, so a wait for the whole GPU need not remember it
             self._ordering.wait(stream, mapped.ready)
             self._wait_for_fence(stream, fence)
-            self._access(stream, ended, reuse_advice(fence, mapped.unmapped_at), writes=True)
+            self._access(stream, ended, Advice(call, fix, None, mapped.unmapped_at), writes=True)
         finally:
-            self._revoke(ended, "released", "Keep a view of the mapping, and not only its address, while you read it.")
+            self._revoke(ended, "released", advice.KEEP_A_VIEW)
+
+    def _commit(self, mapped: MappedAttribute, fence: Fence) -> None:
+        mapped.is_open, operation = False, self.next_operation(mapped.renderer)
+        call = f"ovrtx's commit at unmap(event={fence.event}, stream={fence.stream})"
+        words = Advice(call, advice.fence_advice("stream", *fence, "map_attribute_for_warp_writes"))
+        try:
+            for gpu in gpus_of(mapped.memory):
+                end = self._fenced_access(operation, gpu, mapped.memory, fence, words)
+                self._at_wait(operation, self.watcher.host_wait, end.clock)
+        finally:
+            self._revoke(self._end_loans(mapped.memory), "unmapped", advice.MAP_AGAIN)
 
     def _fenced_access(
-        self, gpu: int, memory: Sequence[GpuMemory], fence: Fence, words: Advice, *, writes: bool = False
+        self,
+        operation: Operation,
+        gpu: int,
+        memory: Sequence[GpuMemory],
+        fence: Fence,
+        words: Advice,
+        *,
+        writes: bool = False,
     ) -> Event:
-        stream = self._streams.setdefault(gpu, _own_stream(gpu))
+        stream = self._queues[operation.renderer].streams.setdefault(gpu, _own_stream(gpu))
         self._wait_for_fence(stream, fence)
         return self._access(stream, memory, words, writes=writes)
+
+    def _at_wait(self, operation: Operation, effect: Callable[..., None], *arguments: object) -> None:
+        self._queues[operation.renderer].unfinished.append((operation.number, functools.partial(effect, *arguments)))
+
+    def _queues_of(self, operation: Operation) -> list[_Queue]:
+        if operation.renderer is None:
+            return list(self._queues.values())
+        return [self._queues[operation.renderer], self._queues[None]]
+
+    def _ends_before(self, operation: Operation) -> list[Event]:
+        return [self._mark(stream) for queue in self._queues_of(operation) for stream in queue.streams.values()]
+
+    def _ends_before_renders(self) -> list[Event]:
+        """Of every renderer, since an output does not say which one drew it."""
+        return [end for queue in self._queues.values() for end in queue.before_render]
 
 
 def _own_stream(gpu: int) -> Stream:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ovrtx_device.testing._ordering import advice
-from ovrtx_device.testing._ordering.accesses import Advice, Use
+from ovrtx_device.testing._ordering.accesses import Advice
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.hand_offs import Fence, GpuMemory, LibraryWork, gpus_of
 from ovrtx_device.testing._ordering.reports import user_site
@@ -71,11 +71,8 @@ class StageWork(LibraryWork):
         self._placed_streams: dict[Stream, Stream] = {}  # the copies that are yet to be launched on a caller's stream
 
     def check_sources(self, writes: Sequence[Write]) -> None:
-        """Find memory that is gone, or too short, before ovstage follows its address."""
         for write in writes:
-            with self._tracker.advised(write.advice):
-                views = self._joined([view for _, view in write.sources])
-                self._tracker.locate(None, [Use(view, write.advice.call, reads=True, anywhere=True) for view in views])
+            self._check_memory(write.sources, write.advice)
 
     def write(self, operation: int, ordinal: int, writes: Sequence[Write], placement: Placement | None) -> None:
         pending = _Pending()

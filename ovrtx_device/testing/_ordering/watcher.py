@@ -24,9 +24,6 @@ class Watcher(Protocol):
     def adopt(self, address: int, size: int, gpu: int | None) -> None:
         """Note memory that a library lends out. It has no history, whatever lay at that address before."""
 
-    def library_call(self) -> AbstractContextManager[object]:
-        """A block in which Warp's and torch's work is a library's own. Neither its accesses nor its waits count."""
-
     def guarded(self) -> AbstractContextManager[object]:
         """A block of bookkeeping. On a real GPU an exception in it stops the checking, and not the program."""
 

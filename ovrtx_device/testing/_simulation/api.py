@@ -11,15 +11,17 @@ import warp as wp
 
 from ovrtx_device._core.device import release_device
 from ovrtx_device._device import resolve_device
+from ovrtx_device.testing._doubles.module import ovrtx as ovrtx_double
+from ovrtx_device.testing._intercept.ovrtx import watch_ovrtx
+from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.reports import SimulationError
 from ovrtx_device.testing._ordering.tracker import running
-from ovrtx_device.testing._simulation.ended import EndedDevice
+from ovrtx_device.testing._simulation.running import drivers, running_driver
 
 if TYPE_CHECKING:
     from ovrtx_device.testing._simulation.driver import SimulatedDriver
 
 _MOST_GPUS = 64
-_running: list[SimulatedDriver] = []
 
 
 class SimulatedGpus:
@@ -40,21 +42,12 @@ class SimulatedGpus:
         return wp.Stream(self._gpu(device), cuda_stream=0)
 
     def _gpu(self, device: object) -> wp.Device:
-        if self._driver not in _running:
+        if self._driver not in drivers:
             raise RuntimeError("This simulation has ended. Make streams inside the simulated_gpus() block.")
         gpu = resolve_device(device)
         if not any(gpu is own for own in self.devices):
             raise ValueError(f"Expected one of the simulated GPUs {list(self.devices)}, found {gpu}.")
         return gpu
-
-
-def running_driver() -> SimulatedDriver | None:
-    return _running[0] if _running else None
-
-
-def has_ended(device: wp.Device) -> bool:
-    """Whether ``device`` was a GPU of a simulation that is over."""
-    return isinstance(device, EndedDevice)
 
 
 @contextlib.contextmanager
@@ -100,7 +93,7 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
         raise TypeError(f"Expected the number of GPUs as an int, found {count!r}.")
     if not 1 <= count <= _MOST_GPUS:
         raise ValueError(f"Expected from 1 to {_MOST_GPUS} GPUs, found {count}.")
-    if _running:
+    if drivers:
         raise RuntimeError(
             "There can be one simulation at a time, and one is running. Use it, or leave its block first."
         )
@@ -110,10 +103,11 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
 
     driver = SimulatedDriver(count)
     tracker = driver.tracker
-    _running.append(driver)
+    drivers.append(driver)
     running.append(tracker)
     try:
-        with _real_garbage_set_aside(), warp_patches.installed(driver) as devices:
+        with _real_garbage_set_aside(), warp_patches.installed(driver) as devices, Patches() as patches:
+            watch_ovrtx(patches, ovrtx_double, running_driver)  # the demo uses it outside ovrtx_doubles()
             try:
                 yield SimulatedGpus(driver, devices)
                 with contextlib.suppress(SimulationError):  # it is recorded, and raised below in its turn
@@ -127,6 +121,6 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
         tracker.findings.conclude(error)
         raise
     finally:
-        _running.clear()
+        drivers.clear()
         running.remove(tracker)
     tracker.findings.conclude(None)

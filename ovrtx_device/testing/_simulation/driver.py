@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
+from ovrtx_device.testing._ordering.history import History
+from ovrtx_device.testing._ordering.library_calls import in_library_call
 from ovrtx_device.testing._ordering.reports import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 from ovrtx_device.testing._ordering.warp_calls import contiguous_copy_uses
@@ -34,6 +36,8 @@ class _ThreadState(threading.local):
 
 
 class SimulatedDriver:
+    """It is also the ``Watcher`` that hears of the calls of ovrtx and ovstage."""
+
     def __init__(self, gpus: int) -> None:
         self.tracker = Tracker(gpus)
         self.memory = Memory(self.tracker)
@@ -45,8 +49,8 @@ class SimulatedDriver:
         self.retargeted: weakref.WeakSet[Node] = weakref.WeakSet()
         self.thread = _ThreadState()
         self.lock = threading.RLock()
-        """Held by Warp's native calls and the ovstage layer, since the tracker is not made for threads. CPU launches,
-        torch operators, host reads and frees do not take it."""
+        """Held by Warp's native calls and by the wrappers of ovrtx and ovstage, since the tracker is not made for
+        threads. CPU launches, torch operators, host reads and frees do not take it."""
         self.kept_until_verdict: list[object] = []
         self._ordering = self.tracker.ordering
         self._findings = self.tracker.findings
@@ -56,6 +60,18 @@ class SimulatedDriver:
         self._asked: weakref.WeakKeyDictionary[Stream | Event, Clock] = weakref.WeakKeyDictionary()
         self._times: weakref.WeakKeyDictionary[Event, float | None] = weakref.WeakKeyDictionary()
         self._reusable: list[tuple[Site, int, int]] = []
+
+    def guarded(self) -> contextlib.AbstractContextManager[object]:
+        return self.lock
+
+    def adopt(self, address: int, size: int, gpu: int | None) -> None:
+        """The simulation allocated this memory itself, but the library may have lent it out before."""
+        if buffer := self.tracker.buffers.find(address):
+            buffer.history, buffer.ended, buffer.site = History(), None, user_site()
+
+    def host_wait(self, clock: Clock) -> None:
+        self.memory.check_pinned()
+        self._ordering.host_wait(clock)
 
     def gpu_of(self, context: int | None) -> int:
         if context not in self.contexts:
@@ -134,7 +150,7 @@ class SimulatedDriver:
     def allocate_from_pool(self, size: int, stream: Stream) -> int | None:
         self.captures.require_usable(stream)
         if (capture := self.captures.of(stream)) is None:
-            return self._allocate_or_refuse(size, stream.gpu, stream)
+            return self._allocate_or_refuse(size, stream.gpu, None if in_library_call(self.tracker) else stream)
         wanted = (user_site(), size)
         if reusable := next((entry for entry in self._reusable if entry[:2] == wanted), None):
             self._reusable.remove(reusable)
@@ -181,13 +197,14 @@ class SimulatedDriver:
 
         self.require_on(event.gpu, stream, "an event")
         if not self.captures.record(event, stream, external):
-            self._ordering.record(event, stream)
+            if not in_library_call(self.tracker):
+                self._ordering.record(event, stream)
             stamp(stream)
         elif external and (capture := self.captures.of(stream)):
             capture.graph.add_step(capture.branches[stream], stamp)
 
     def wait_event(self, stream: Stream, event: Event, external: bool = False) -> None:
-        if not self.captures.wait(stream, event, external):
+        if not self.captures.wait(stream, event, external) and not in_library_call(self.tracker):
             self._ordering.wait(stream, event)
 
     def order(self, first: Stream, second: Stream) -> None:
@@ -197,7 +214,7 @@ class SimulatedDriver:
     def finish(self, what: Stream | Event | int) -> bool:
         """Block the host on a stream, an event or a whole GPU."""
         self.captures.require_waitable(what)
-        self._host_wait(self._ordering.work_behind(what))
+        self._program_waits(self._ordering.work_behind(what))
         return True
 
     def is_finished(self, what: Stream | Event) -> bool:
@@ -206,7 +223,7 @@ class SimulatedDriver:
         clock = self._ordering.work_behind(what)
         asked, self._asked[what] = self._asked.get(what), dict(clock)
         if asked == clock:
-            self._host_wait(clock)
+            self._program_waits(clock)
         return self._ordering.host_has_seen(clock)
 
     def milliseconds_between(self, start: Event, end: Event) -> float:
@@ -227,7 +244,7 @@ class SimulatedDriver:
             return True
         self.submit(stream, self.copy_work(target, source, size, kept))
         if self.tracker.buffers.find(target) is None and not self.captures.of(stream):
-            self._host_wait(self._ordering.work_behind(stream))  # a copy to pageable memory blocks
+            self._program_waits(self._ordering.work_behind(stream))  # a copy to pageable memory blocks
         return True
 
     def copy_work(self, target: int, source: int, size: int, kept: Sequence[object] = ()) -> Work:
@@ -250,9 +267,9 @@ class SimulatedDriver:
                 "current, so use them inside wp.ScopedDevice(device).",
             )
 
-    def _host_wait(self, clock: Clock) -> None:
-        self.memory.check_pinned()
-        self._ordering.host_wait(clock)
+    def _program_waits(self, clock: Clock) -> None:
+        if not in_library_call(self.tracker):
+            self.host_wait(clock)
 
     def _reject_handle(self, kind: str, handle: int) -> None:
         if handle in self._destroyed:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
+from ovrtx_device.testing._ordering.library_calls import in_library_call
 from ovrtx_device.testing._ordering.reports import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 
@@ -88,6 +89,10 @@ class Memory:
 
     def run(self, stream: Stream | None, uses: Sequence[Use], work: Callable[[], object] | None = None) -> None:
         """Do ``work`` now, as the next operation of ``stream`` (of the host, if that is ``None``)."""
+        if stream is not None and in_library_call(self._tracker):
+            if work is not None:
+                work()
+            return
         located = self._tracker.locate(stream, uses)
         pinned = [buffer for _, buffer in located if buffer.gpu is None]
         for buffer in pinned:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
-from ovrtx_device.testing._simulation.ended import EndedDevice
+from ovrtx_device.testing._simulation.running import EndedDevice
 
 _CACHE_OF_ARRAYS = re.compile(r"_(mc|sn)_\w+_cache|_transfer_buffer_cache")
 _KEYS_OF_THE_CPU = (-1, "cpu")

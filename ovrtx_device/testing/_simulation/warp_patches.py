@@ -16,9 +16,9 @@ from ovrtx_device.testing._ordering.warp_kernels import array_uses
 from ovrtx_device.testing._simulation import kernels
 from ovrtx_device.testing._simulation.cuda_bindings import wrap_cuda_bindings
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
-from ovrtx_device.testing._simulation.ended import EndedDevice
 from ovrtx_device.testing._simulation.library_hooks import wrap_library
 from ovrtx_device.testing._simulation.native import NativeLibrary
+from ovrtx_device.testing._simulation.running import EndedDevice
 from ovrtx_device.testing._simulation.warp_caches import caches_set_aside
 
 _NOTHING_TO_RELEASE: dict[type, dict[str, object]] = {

@@ -1,4 +1,4 @@
-"""What this library believes about ovrtx and ovstage, as checks that run on the doubles and on the real thing.
+"""What this library believes about ovrtx and ovstage, as checks that run on the real ones and on the ovrtx double.
 
 ``python -m ovrtx_device.testing.contract`` runs them on everything that is installed.
 """
@@ -40,17 +40,16 @@ def check_ovrtx(ovrtx: Any, device: wp.Device) -> list[Outcome]:
 
 
 def check_ovstage(ovstage: Any, device: wp.Device) -> list[Outcome]:
-    """Run the checks on the module ``ovstage``, real or double, with data on the resolved ``device``. Blocks.
+    """Run the checks on the module ``ovstage``, with data on the resolved ``device``. Blocks.
 
     Raises:
         TypeError: ``device`` is not resolved. A check that fails raises nothing: its outcome has the error.
 
     Example:
+        >>> import ovstage
         >>> from ovrtx_device import resolve_device
-        >>> from ovrtx_device.testing import ovrtx_doubles
         >>> from ovrtx_device.testing.contract import check_ovstage
-        >>> with ovrtx_doubles() as doubles:
-        ...     outcomes = check_ovstage(doubles.ovstage, resolve_device("cpu"))
+        >>> outcomes = check_ovstage(ovstage, resolve_device("cpu"))
         >>> {outcome.skipped for outcome in outcomes if outcome.skipped}
         {'it needs a GPU'}
     """

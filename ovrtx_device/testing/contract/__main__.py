@@ -1,4 +1,4 @@
-"""Run the contract checks on the doubles, and on real ovrtx and ovstage where they are installed."""
+"""Run the contract checks on real ovrtx and ovstage where they are installed, and on the ovrtx double."""
 
 from __future__ import annotations
 
@@ -18,20 +18,16 @@ from ovrtx_device.testing.contract import Outcome, check_ovrtx, check_ovstage
 _CHECKS = {"ovrtx": check_ovrtx, "ovstage": check_ovstage}  # ovrtx has to start before ovstage does
 
 
-def _on_double(name: str, version: str, device: wp.Device | None) -> list[Outcome]:
+def _with_doubles(name: str, version: str | None, device: wp.Device | None) -> list[Outcome]:
     if device is None:
         with simulated_gpus(2) as gpus:
-            return _on_double(name, version, gpus.devices[1])
+            return _with_doubles(name, version, gpus.devices[1])
     with ovrtx_doubles(version) as doubles:
         return _CHECKS[name](getattr(doubles, name), device)
 
 
 def _subjects(device: wp.Device) -> Iterator[tuple[str, Callable[[], list[Outcome]] | str]]:
     """Each subject's title, and how to check it or why it cannot be. Each is to be used before the next is taken."""
-    for where in (None, device):
-        for name, version in (*(("ovrtx", f"0.{minor}") for minor in range(4, 8)), ("ovstage", "0.6")):
-            title = f"the ovrtx {version} double" if name == "ovrtx" else "the ovstage double"
-            yield f"{title} on {where or 'a simulated GPU'}", lambda: _on_double(name, version, where)  # noqa: B023
     for name, check in _CHECKS.items():
         if importlib.util.find_spec(name) is None:
             yield f"real {name}", "it is not installed"
@@ -39,6 +35,12 @@ def _subjects(device: wp.Device) -> Iterator[tuple[str, Callable[[], list[Outcom
             yield f"real {name}", "it needs a GPU"
         else:
             yield f"real {name} on {device}", lambda: check(importlib.import_module(name), device)  # noqa: B023
+    if importlib.util.find_spec("ovstage") is not None:
+        yield "real ovstage on a simulated GPU", lambda: _with_doubles("ovstage", None, None)
+    for where in (None, device):  # last, because the double starts ovstage too
+        for version in (f"0.{minor}" for minor in range(4, 8)):
+            title = f"the ovrtx {version} double on {where or 'a simulated GPU'}"
+            yield title, lambda: _with_doubles("ovrtx", version, where)  # noqa: B023
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

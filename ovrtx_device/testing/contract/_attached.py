@@ -14,9 +14,9 @@ import warp as wp
 from ovrtx_device import map_render_var_for_warp_reads, renderer_config, split_tiles
 from ovrtx_device._core.versions import release_of
 from ovrtx_device.stage import StageWriter, stage_config
-from ovrtx_device.stage._adapter import import_ovstage
-from ovrtx_device.testing._doubles import record
-from ovrtx_device.testing._doubles.ovrtx.module import ovrtx as double
+from ovrtx_device.stage._ovstage import import_ovstage
+from ovrtx_device.testing._doubles.module import ovrtx as double
+from ovrtx_device.testing._doubles.state import current_state
 from ovrtx_device.testing.contract._checks import Checks, expect, late_stream, raises
 
 # Each camera looks straight down at a floor, so its depth is its height. Five make a grid with a tile to spare.
@@ -111,8 +111,8 @@ def _scene(ovrtx: Any, device: wp.Device) -> Iterator[TiledScene]:
     ovstage = import_ovstage()
     with contextlib.ExitStack() as stack:
         if ovrtx is double:
-            stack.callback(setattr, record.current(), "painter", record.current().painter)
-            record.current().painter = _paint_heights
+            stack.callback(setattr, current_state(), "painter", current_state().painter)
+            current_state().painter = _paint_heights
         renderer = ovrtx.Renderer(renderer_config(device))
         stack.callback(renderer.destroy)
         stage = stack.enter_context(ovstage.Stage("contract", stage_config(device)))

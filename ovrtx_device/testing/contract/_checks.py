@@ -15,7 +15,7 @@ import warp as wp
 from ovrtx_device._core.device import adapt
 from ovrtx_device.oom._failure import linked_exceptions
 from ovrtx_device.testing._doubles.streams import non_blocking_stream
-from ovrtx_device.testing._simulation.api import running_driver
+from ovrtx_device.testing._simulation.running import running_driver
 
 _Scene = TypeVar("_Scene")
 _LATE = 1_000_000  # dependent sines: long enough that a consumer which does not wait gets there first

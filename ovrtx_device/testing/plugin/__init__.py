@@ -24,7 +24,7 @@ def simulated() -> Iterator[testing.SimulatedGpus]:
 
 @pytest.fixture
 def doubles(simulated: testing.SimulatedGpus) -> Iterator[testing.Doubles]:
-    """The doubles of ovrtx and ovstage on those GPUs: ``ovrtx_doubles()``."""
+    """The ovrtx double, and real ovstage if it is installed, on those GPUs: ``ovrtx_doubles()``."""
     with testing.ovrtx_doubles() as installed:
         yield installed
 

@@ -11,8 +11,8 @@ from ovrtx_device.testing import simulated_gpus
 from ovrtx_device.testing._checker.api import watching
 from ovrtx_device.testing._checker.cuda import Allocation, StreamFacts
 from ovrtx_device.testing._checker.report import Report
-from ovrtx_device.testing._simulation.api import running_driver
 from ovrtx_device.testing._simulation.kernels import EntryPoint
+from ovrtx_device.testing._simulation.running import running_driver
 
 
 class SimulatedCuda:

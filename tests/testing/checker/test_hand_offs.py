@@ -86,7 +86,7 @@ def test_a_hand_off_on_the_wrong_gpu(two_gpus, wrong, twin, kind, words):
 @pytest.fixture
 def ovstage(machine):
     """Real ovstage. On simulated GPUs the doubles carry its data over the host."""
-    with ovrtx_doubles(real_ovstage=True) as doubles:
+    with ovrtx_doubles() as doubles:
         yield doubles.ovstage
 
 

@@ -91,12 +91,12 @@ def test_the_race_in_warps_stream_tests_is_real(fenced):
 
 
 def isaac_lab(machine, path, stream, *kinds, renderer=None):
-    with ovrtx_doubles("0.5.1", real_ovstage=True):  # it keeps the modules that it first imported
+    with ovrtx_doubles("0.5.1"):  # it keeps the modules that it first imported
         faults = importlib.import_module("tests.integration.isaac_lab_faults")
     from tests.integration.isaac_lab import Pixels, running
 
     with (
-        ovrtx_doubles("0.5.1", pixels=Pixels(), real_ovstage=True) as doubles,
+        ovrtx_doubles("0.5.1", pixels=Pixels()) as doubles,
         machine.checked(*kinds) as report,
         wp.ScopedStream(STREAMS[stream](machine.device), sync_exit=True),
         running(doubles, machine.device, path, renderer and getattr(faults, renderer), materials=not renderer) as lab,
@@ -146,7 +146,7 @@ class TestIsaacLab:
 def test_newtons_viewer_is_clean_on_warps_stream_and_unfenced_on_others(machine, stream, kinds, calls):
     from tests.integration.newton_viewer import OVRTX, drive_viewer
 
-    with ovrtx_doubles(OVRTX, real_ovstage=True) as doubles, machine.checked(*kinds) as report:
+    with ovrtx_doubles(OVRTX) as doubles, machine.checked(*kinds) as report:
         drive_viewer(doubles, machine.device, stream)
     assert all(any(call in str(finding) for finding in report.findings) for call in calls)
     assert all(any(site.file.endswith("viewer_rtx.py") for _, site in finding.steps) for finding in report.findings)

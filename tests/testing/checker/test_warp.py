@@ -13,6 +13,7 @@ from warp._src import context
 from ovrtx_device.testing._checker.cuda import Allocation
 from ovrtx_device.testing._ordering.accesses import Buffer
 from ovrtx_device.testing._ordering.history import Access
+from ovrtx_device.testing._ordering.library_calls import library_call
 from ovrtx_device.testing._ordering.watcher import running_watcher
 from tests.gpu_support import delay, non_blocking_stream
 from tests.testing import kernels
@@ -75,7 +76,7 @@ ANOTHER = []
 
 
 def wait_inside_a_library(first, second):
-    with running_watcher().library_call():
+    with library_call(running_watcher().tracker):
         second.wait_stream(first)
         wp.synchronize_stream(first)
 

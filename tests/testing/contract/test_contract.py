@@ -1,8 +1,8 @@
-"""The contract holds for the doubles and for what is installed, and its checks can fail."""
+"""The contract holds for the double and for what is installed, and its checks can fail."""
 
-import contextlib
 import importlib
 import itertools
+import re
 import traceback
 
 import numpy as np
@@ -11,17 +11,17 @@ import warp as wp
 
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 from ovrtx_device.testing._doubles import streams
-from ovrtx_device.testing._doubles.ovrtx.outputs import MappedRenderVar
-from ovrtx_device.testing._doubles.ovstage import types as stage_types
+from ovrtx_device.testing._doubles.outputs import MappedRenderVar
 from ovrtx_device.testing._ordering.hand_offs import Fence
 from ovrtx_device.testing.contract import _attached, _ovrtx, check_ovrtx, check_ovstage
-from ovrtx_device.testing.contract.__main__ import main
+from ovrtx_device.testing.contract.__main__ import _subjects, main
 from tests.gpu_support import racing_on_purpose
 from tests.processes import python, story
 
 CHECKS = {"ovrtx": check_ovrtx, "ovstage": check_ovstage}
-DOUBLES = pytest.mark.parametrize(
-    ("name", "version"), [*(("ovrtx", f"0.{minor}") for minor in range(4, 8)), ("ovstage", "0.5")]
+SUBJECTS = pytest.mark.parametrize(
+    ("name", "version"),
+    [*(("ovrtx", f"0.{minor}") for minor in range(4, 8)), pytest.param("ovstage", None, marks=pytest.mark.ovstage)],
 )
 FENCED = {
     "ovrtx": {"unmap waits for its stream", "unmap waits for its event", "stream one is the default stream"},
@@ -45,32 +45,32 @@ def ignore_fences(monkeypatch):
     monkeypatch.setattr(Fence, "event", None)
 
 
-@DOUBLES
-def test_the_doubles_keep_it_on_a_simulated_gpu(name, version):
+@SUBJECTS
+def test_the_double_and_wrapped_ovstage_pass_on_a_simulated_gpu(name, version):
     with simulated_gpus(2) as gpus, ovrtx_doubles(version) as doubles:
         require_kept(CHECKS[name](getattr(doubles, name), gpus.devices[1]), gpus.devices[1])
 
 
-@DOUBLES
-def test_the_doubles_keep_it_on_a_real_device(name, version, device):
+@SUBJECTS
+def test_the_double_and_wrapped_ovstage_pass_on_a_real_device(name, version, device):
     with ovrtx_doubles(version) as doubles:
         require_kept(CHECKS[name](getattr(doubles, name), device), device)
 
 
 @pytest.mark.ovstage
-def test_real_ovstage_keeps_it(device):
+def test_real_ovstage_passes_the_contract(device):
     require_kept(check_ovstage(importlib.import_module("ovstage"), device), device)
 
 
 @pytest.mark.gpu
 @pytest.mark.ovrtx
-def test_real_ovrtx_keeps_it():
+def test_real_ovrtx_passes_the_contract():
     device = wp.get_device("cuda:0")
     require_kept(check_ovrtx(importlib.import_module("ovrtx"), device), device)
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_a_double_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypatch):
+def test_a_library_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypatch):
     ignore_fences(monkeypatch)
     with pytest.raises(SimulationError), simulated_gpus() as gpus, ovrtx_doubles() as doubles:
         outcomes = CHECKS[name](getattr(doubles, name), gpus.devices[0])
@@ -78,12 +78,11 @@ def test_a_double_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypa
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", CHECKS)
-def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(name, monkeypatch):
+def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(monkeypatch):
     ignore_fences(monkeypatch)
     with racing_on_purpose(), ovrtx_doubles() as doubles:
-        outcomes = CHECKS[name](getattr(doubles, name), wp.get_device("cuda:0"))
-    assert set(failures(outcomes)) & FENCED[name]
+        outcomes = check_ovrtx(doubles.ovrtx, wp.get_device("cuda:0"))
+    assert set(failures(outcomes)) & FENCED["ovrtx"]
 
 
 def give_other_pixels_each_time(monkeypatch):
@@ -93,7 +92,7 @@ def give_other_pixels_each_time(monkeypatch):
 
 def refuse_with_another_error(monkeypatch):
     def refuse(mapping):
-        if mapping._release.site:
+        if mapping._release_fence is not None:
             raise KeyError("unmapped")
 
     monkeypatch.setattr(MappedRenderVar, "_require_mapped", refuse)
@@ -148,12 +147,6 @@ def test_a_double_that_discards_a_mapping_fails_it(cpu, monkeypatch):
         assert "leaving a mapping commits even after an error" in failures(check_ovrtx(doubles.ovrtx, cpu))
 
 
-@pytest.mark.ovstage
-def test_the_ovrtx_double_keeps_it_with_a_real_stage(device):
-    with ovrtx_doubles("0.6", real_ovstage=True) as doubles:
-        require_kept(check_ovrtx(doubles.ovrtx, device), device)
-
-
 def test_a_double_that_fills_tiles_column_by_column_fails_it(cpu, monkeypatch):
     paint = _attached._paint_heights
 
@@ -183,24 +176,27 @@ def test_the_checks_of_a_stage_are_skipped_without_ovstage(cpu, monkeypatch):
 
 
 def test_ctrl_c_ends_the_command_with_one_line(mocker, capsys):
-    mocker.patch("ovrtx_device.testing.contract.__main__._on_double", side_effect=KeyboardInterrupt)
+    mocker.patch("ovrtx_device.testing.contract.__main__._with_doubles", side_effect=KeyboardInterrupt)
     assert main(["--device", "cpu"]) == 130
     assert capsys.readouterr().err == "Interrupted.\n"
 
 
 def test_the_command_reports_a_failure(monkeypatch, capsys):
-    wait = stage_types.Operation.wait
-
-    def never_raises(operation):
-        with contextlib.suppress(RuntimeError):
-            wait(operation)
-
-    monkeypatch.setattr(stage_types.Operation, "wait", never_raises)
+    lack_a_method(monkeypatch)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
     assert main(["--device", "cpu"]) == 1
     said = capsys.readouterr().out
-    assert "FAILED an operation is waited for once: AssertionError: Expected a RuntimeError" in said
+    assert re.search("FAILED .*: AttributeError: .*items", said)
     assert "real ovrtx: not run, it is not installed" in said
+
+
+@pytest.mark.ovstage
+def test_the_command_starts_real_ovrtx_before_anything_starts_ovstage(cpu):
+    assert [title for title, _ in _subjects(cpu)][:3] == [
+        "real ovrtx",
+        "real ovstage on cpu",
+        "real ovstage on a simulated GPU",
+    ]
 
 
 def test_the_command_explains_a_bad_device(capsys):

@@ -1,4 +1,4 @@
-"""A stage of two prims, written with ovstage's own calls: the real library's, or its double's."""
+"""A stage of two prims, written with ovstage's own calls."""
 
 import contextlib
 
@@ -9,7 +9,6 @@ from ovrtx_device import stream_handle
 from ovrtx_device.testing import SimulationError, ovrtx_doubles, simulated_gpus
 
 PATHS = ["/a", "/b"]
-REAL_AND_DOUBLE = pytest.mark.parametrize("real", [pytest.param(True, marks=pytest.mark.ovstage), False])
 
 
 class StageRig(contextlib.ExitStack):
@@ -50,10 +49,10 @@ class StageRig(contextlib.ExitStack):
 
 
 @contextlib.contextmanager
-def simulated_stage(real, fault=None):
+def simulated_stage(fault=None):
     """Work happens on a non-blocking stream of cuda:1 while cuda:0 is current. The block must raise ``fault``."""
     expected = pytest.raises(SimulationError, match=f"(?s){fault}") if fault else contextlib.nullcontext()
-    with expected, simulated_gpus(2) as gpus, ovrtx_doubles(real_ovstage=real) as doubles:
+    with expected, simulated_gpus(2) as gpus, ovrtx_doubles() as doubles:
         device = gpus.devices[1]
         device.set_stream(gpus.non_blocking_stream(device), sync=False)
         with StageRig(doubles.ovstage, device, doubles, gpus) as rig:

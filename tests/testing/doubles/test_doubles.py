@@ -215,8 +215,6 @@ def test_the_names_that_release_0_5_removed(version, is_old):
     [
         lambda rig: rig.renderer.query_prims(),
         lambda rig: rig.render().map(device=rig.doubles.ovrtx.Device.CUDA_ARRAY),
-        lambda rig: rig.doubles.ovstage.Stage().map_attribute,
-        lambda rig: rig.doubles.ovstage.Stage().write_attribute(None, "a", 1, rig.buffer, is_array=False, mask=[1]),
     ],
 )
 def test_what_the_doubles_do_not_model_raises(call):
@@ -261,9 +259,8 @@ def test_bad_input_is_explained():
                 ask("unmap")
         with pytest.raises(TypeError, match="Expected an exception"):
             doubles.fail_next("Renderer.step", RuntimeError)
-        with pytest.raises(AttributeError, match=r"double of ovstage\.population has no 'reset_usd'.*real_ovstage"):
-            doubles.ovstage.population.reset_usd(None)
-        assert doubles.ovstage.PopulationDomain.PHYSICS == 2
+        with pytest.raises(AttributeError, match="double of ovrtx has no 'Camera'"):
+            _ = doubles.ovrtx.Camera
         with pytest.raises(KeyError, match="found nothing"):
             doubles.committed("/Ball", "omni:xform")
 

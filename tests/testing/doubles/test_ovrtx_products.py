@@ -33,13 +33,13 @@ def "Vars" {
     }
 }
 """
-HOMES = pytest.mark.parametrize("home", ["renderer", "double", pytest.param("real", marks=pytest.mark.ovstage)])
+HOMES = pytest.mark.parametrize("home", ["renderer", pytest.param("stage", marks=pytest.mark.ovstage)])
 
 
 @contextlib.contextmanager
 def loaded(home, settings="", **options):
     """The doubles, the stage if there is one, and a function that steps and gives the frame and its images by path."""
-    with ovrtx_doubles("0.6", real_ovstage=home == "real", **options) as doubles, contextlib.ExitStack() as stack:
+    with ovrtx_doubles("0.6", **options) as doubles, contextlib.ExitStack() as stack:
         renderer, stage = make_renderer(doubles, SCENE % settings), None
         if home != "renderer":
             renderer.attach_ovstage(stage := stack.enter_context(doubles.ovstage.Stage("test")))
@@ -70,7 +70,7 @@ def test_an_image_has_the_pixels_of_its_crop_window(home, window, size):
 
 @pytest.mark.ovstage
 def test_a_crop_window_that_is_written_to_the_stage_takes_effect():
-    with loaded("real") as (doubles, stage, step):
+    with loaded("stage") as (doubles, stage, step):
         assert step()[1]["/Vars/Color"].shape == (4, 8, 4)
         ovstage, window = doubles.ovstage, np.float32([[0.5, 0.5, 1, 1]])
         float4 = ovstage.numpy_to_dldatatype(window.dtype, lanes=4)

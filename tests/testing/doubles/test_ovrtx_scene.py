@@ -68,12 +68,12 @@ def test_every_blocking_call_has_an_asynchronous_twin_with_its_signature(doubles
         assert inspect.signature(getattr(kind, name)) == inspect.signature(getattr(kind, name.removesuffix("_async")))
 
 
-def test_open_usd_takes_ovrtxs_keywords_and_is_recorded_under_the_released_ones_too(doubles, renderer, tmp_path):
+def test_open_usd_takes_ovrtxs_keywords_and_is_recorded_under_them(doubles, renderer, tmp_path):
     (file := tmp_path / "scene.usda").write_text(scene("LdrColor"), "utf-8-sig")
     renderer.open_usd(usd_file_path=file)
     renderer.open_usd_from_string(root_layer_content=scene())
-    assert doubles.calls("Renderer.open_usd")[0].arguments == {"usd_file_path": file, "path": file}
-    assert doubles.calls("Renderer.open_usd_from_string")[-1].arguments["usda"] == scene()
+    assert doubles.calls("Renderer.open_usd")[0].arguments == {"usd_file_path": file}
+    assert doubles.calls("Renderer.open_usd_from_string")[-1].arguments["root_layer_content"] == scene()
     with pytest.raises(ValueError, match="empty"):
         renderer.open_usd_from_string(" \n")
 

@@ -19,8 +19,6 @@ from tests.testing.doubles.ovrtx_support import (
     simulated_renderer,
 )
 
-STAGES = pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.ovstage)], ids=["double", "real"])
-
 
 def bind(renderer):
     return renderer.bind_attribute(BALLS, "omni:xform", "float64", (4, 4))
@@ -145,19 +143,19 @@ class Attached:
 
 
 @contextlib.contextmanager
-def attached(version="0.6", real=False, simulated=True):
+def attached(version="0.6", simulated=True):
     with contextlib.ExitStack() as stack:
         if simulated:
-            doubles, _ = stack.enter_context(simulated_renderer(version, real_ovstage=real))
+            doubles, _ = stack.enter_context(simulated_renderer(version))
         else:
-            doubles = stack.enter_context(ovrtx_doubles(version, real_ovstage=real))
+            doubles = stack.enter_context(ovrtx_doubles(version))
             stack.enter_context(wp.ScopedDevice("cpu"))
         yield Attached(doubles, stack)
 
 
-@STAGES
-def test_a_step_is_refused_with_unsealed_writes_and_at_an_overwritten_frame(real):
-    with attached(real=real) as it:
+@pytest.mark.ovstage
+def test_a_step_is_refused_with_unsealed_writes_and_at_an_overwritten_frame():
+    with attached() as it:
         it.write()
         with pytest.raises(RuntimeError, match="changes at ordinal 2, above its write floor, 1"):
             it.step(it.loaded)
@@ -188,12 +186,12 @@ MISTAKES = {
 }
 
 
-@STAGES
+@pytest.mark.ovstage
 @pytest.mark.parametrize("simulated", [True, False], ids=["simulated", "cpu"])
 @pytest.mark.parametrize("call", MISTAKES)
-def test_a_write_or_a_tear_down_is_reported_under_a_step_and_not_after_its_wait(call, simulated, real):
+def test_a_write_or_a_tear_down_is_reported_under_a_step_and_not_after_its_wait(call, simulated):
     def run(*, waits):
-        with attached(real=real, simulated=simulated) as it:
+        with attached(simulated=simulated) as it:
             operation = it.renderer.step_async({PRODUCT}, 0.1, ordinal=it.loaded)
             try:
                 assert not waits or operation.wait()

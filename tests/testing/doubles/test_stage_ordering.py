@@ -10,13 +10,14 @@ import warp as wp
 from ovrtx_device import stream_handle
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.tracker import Tracker
-from tests.testing.doubles.stages import REAL_AND_DOUBLE, simulated_stage
+from tests.testing.doubles.stages import simulated_stage
+
+pytestmark = pytest.mark.ovstage
 
 UNFENCED = "Race.*ovstage's write of 'v'.*stages.py.*Fix: Pass cuda_stream="
 REFILLED = "Race.*read by ovstage's write.*Fix: Call wait"
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(
     ("fence", "fault"),
     [
@@ -28,8 +29,8 @@ REFILLED = "Race.*read by ovstage's write.*Fix: Call wait"
         ("early event", "Race.*Fix: .*sync_exit=True.*record it after the work"),
     ],
 )
-def test_a_write_needs_a_fence_behind_the_fill(real, fence, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_write_needs_a_fence_behind_the_fill(fence, fault):
+    with simulated_stage(fault) as rig:
         tensor, early = rig.ovstage.make_dltensor(rig.buffer), rig.device.stream.record_event()
         rig.buffer.fill_(3)
         late = rig.device.stream.record_event()
@@ -44,16 +45,14 @@ def test_a_write_needs_a_fence_behind_the_fill(real, fence, fault):
         assert rig.committed() == [3, 3]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("handle", "fault"), [(1, None), (0, UNFENCED)])
-def test_the_default_stream_is_handle_one(real, handle, fault):
-    with simulated_stage(real, fault) as rig:
+def test_the_default_stream_is_handle_one(handle, fault):
+    with simulated_stage(fault) as rig:
         rig.device.set_stream(rig.gpus.default_stream(rig.device), sync=False)
         rig.buffer.fill_(3)
         rig.write(rig.buffer, cuda_stream=handle).wait()
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(
     ("wait", "fault"),
     [
@@ -69,8 +68,8 @@ def test_the_default_stream_is_handle_one(real, handle, fault):
         ("the end of the stage", None),
     ],
 )
-def test_a_source_is_in_use_until_a_wait_covers_its_write(real, wait, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_source_is_in_use_until_a_wait_covers_its_write(wait, fault):
+    with simulated_stage(fault) as rig:
         queued_first = rig.stage.advance_write_floor(1)
         operation = rig.fenced_write(rig.buffer, ordinal=2)
         {
@@ -91,24 +90,22 @@ def test_a_source_is_in_use_until_a_wait_covers_its_write(real, wait, fault):
             rig.stage.release_op(operation.op_id)
 
 
-@pytest.mark.ovstage
 @pytest.mark.parametrize(
     ("scope", "listed", "fault"),
     [("INCLUDE", "v", None), ("INCLUDE", "w", REFILLED), ("EXCLUDE", "w", None), ("EXCLUDE", "v", REFILLED)],
 )
 def test_a_seal_of_some_attributes_ends_only_their_writes(scope, listed, fault):
-    with simulated_stage(True, fault) as rig:
+    with simulated_stage(fault) as rig:
         operation = rig.fenced_write(rig.buffer, rig.names.intern_token("v"))
         rig.stage.advance_write_floor(1, rig.ovstage.Scope[scope], [rig.names.intern_token(listed)]).wait()
         rig.buffer.fill_(1)
         operation.wait()
 
 
-@pytest.mark.ovstage
 @pytest.mark.parametrize(("timed_out", "fault"), [(False, None), (True, REFILLED)])
 @pytest.mark.parametrize("by_id", [False, True])
 def test_a_wait_that_times_out_ends_nothing(timed_out, fault, by_id, mocker):
-    with simulated_stage(True, fault) as rig:
+    with simulated_stage(fault) as rig:
         operation, codes = rig.fenced_write(rig.buffer), rig.ovstage.ErrorCode
         if timed_out:
             mocker.patch.object(rig.stage._api, "ovstage_wait_op", return_value=codes.TIMEOUT)
@@ -124,10 +121,9 @@ def test_a_wait_that_times_out_ends_nothing(timed_out, fault, by_id, mocker):
         rig.buffer.fill_(1)
 
 
-@pytest.mark.ovstage
 @pytest.mark.parametrize("interruption", [KeyboardInterrupt, SystemExit])
 def test_a_wait_that_a_signal_interrupts_has_ended_its_write(interruption, mocker):
-    with simulated_stage(True) as rig:
+    with simulated_stage() as rig:
         operation, native_wait = rig.fenced_write(wp.ones(2, float, rig.device)), rig.stage._api.ovstage_wait_op
 
         def interrupted(*arguments):  # Python runs a signal's handler when the native call returns
@@ -141,16 +137,14 @@ def test_a_wait_that_a_signal_interrupts_has_ended_its_write(interruption, mocke
         assert operation._keepalive is None  # ovstage has let go of the source, and that free must raise no alarm
 
 
-@pytest.mark.ovstage
 def test_a_wait_with_a_bad_timeout_ends_nothing():
-    with simulated_stage(True, REFILLED) as rig:
+    with simulated_stage(REFILLED) as rig:
         operation = rig.fenced_write(rig.buffer)
         with pytest.raises(TypeError):
             operation.wait(None)
         rig.buffer.fill_(1)
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(
     ("waits", "fault"),
     [
@@ -161,8 +155,8 @@ def test_a_wait_with_a_bad_timeout_ends_nothing():
         ("operation stream", None),
     ],
 )
-def test_a_placed_write_runs_on_until_its_availability_event(real, waits, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_placed_write_runs_on_until_its_availability_event(waits, fault):
+    with simulated_stage(fault) as rig:
         event, side = wp.Event(rig.device), rig.gpus.non_blocking_stream(rig.device)
         operation = rig.fenced_write(rig.buffer, placement=rig.placement(side, event))
         for name in waits.split():
@@ -175,20 +169,18 @@ def test_a_placed_write_runs_on_until_its_availability_event(real, waits, fault)
         rig.buffer.fill_(1)
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("is_array", "fault"), [(False, None), (True, UNFENCED)])
-def test_a_placements_stream_carries_only_a_fixed_size_write(real, is_array, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_placements_stream_carries_only_a_fixed_size_write(is_array, fault):
+    with simulated_stage(fault) as rig:
         rig.buffer.fill_(2)
         rig.write(rig.buffer, is_array=is_array, placement=rig.placement(rig.device.stream)).wait()
         rig.buffer.fill_(3)
         assert rig.committed() == [2, 2]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("fences_both", "fault"), [(True, None), (False, "ovstage's write of 'w'")])
-def test_each_write_of_a_batch_has_its_own_fence(real, fences_both, fault):
-    with simulated_stage(real, fault) as rig:
+def test_each_write_of_a_batch_has_its_own_fence(fences_both, fault):
+    with simulated_stage(fault) as rig:
         side, describe = rig.gpus.non_blocking_stream(rig.device), rig.ovstage.WriteDesc
         rig.buffer.fill_(1)
         with wp.ScopedStream(side, sync_enter=False):
@@ -201,10 +193,9 @@ def test_each_write_of_a_batch_has_its_own_fence(real, fences_both, fault):
         assert (rig.committed("v"), rig.committed("w")) == ([1, 1], [2, 2])
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("refilled", "fault"), [(slice(5, 8), None), (slice(4, 8), REFILLED)])
-def test_a_table_of_descriptors_may_change_as_soon_as_the_call_returns(real, refilled, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_table_of_descriptors_may_change_as_soon_as_the_call_returns(refilled, fault):
+    with simulated_stage(fault) as rig:
         points = wp.array(np.arange(8), dtype=float, device=rig.device)
         first = rig.ovstage.make_dltensor(points)
         table, sizes = (type(first) * 2)(first, first), (ctypes.c_int64 * 2)(2, 3)
@@ -227,10 +218,9 @@ def test_rows_that_lie_end_to_end_are_one_access(mocker):
     assert [len(call.args[2]) for call in record.call_args_list] == [1]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("wait", "fault"), [("write", None), ("seal", None), ("", "destroyed: a CUDA event")])
-def test_the_event_of_a_fence_has_to_live_until_the_write_is_over(real, wait, fault):
-    with simulated_stage(real, fault) as rig:
+def test_the_event_of_a_fence_has_to_live_until_the_write_is_over(wait, fault):
+    with simulated_stage(fault) as rig:
         event = rig.device.stream.record_event()
         operation = rig.write(rig.buffer, cuda_event=event.cuda_event)
         if wait:
@@ -240,17 +230,15 @@ def test_the_event_of_a_fence_has_to_live_until_the_write_is_over(real, wait, fa
             operation.wait()
 
 
-@REAL_AND_DOUBLE
-def test_the_operation_keeps_a_source_that_its_caller_drops(real):
-    with simulated_stage(real) as rig:
+def test_the_operation_keeps_a_source_that_its_caller_drops():
+    with simulated_stage() as rig:
         rig.fenced_write(wp.full(2, 4.0, device=rig.device)).wait()
         assert rig.committed() == [4, 4]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("mistake", "fault"), [("long", "Out of bounds"), ("gpu", "Wrong device"), ("freed", "freed")])
-def test_a_descriptor_of_the_wrong_memory_is_found(real, mistake, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_descriptor_of_the_wrong_memory_is_found(mistake, fault):
+    with simulated_stage(fault) as rig:
         source = wp.zeros(2, device=rig.device)
         wp.synchronize_device(rig.device)
         view = wp.array(ptr=source.ptr, shape=2**28 if mistake == "long" else 2, dtype=float, device=rig.device)
@@ -261,10 +249,9 @@ def test_a_descriptor_of_the_wrong_memory_is_found(real, mistake, fault):
         rig.write(tensor, is_array=True).wait()
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize("call", ["write", "seal", "refused write"])
-def test_an_operation_that_nobody_waits_for_is_reported(real, call):
-    with simulated_stage(real, "Left open.*ovstage operation.*tests.testing.doubles") as rig:
+def test_an_operation_that_nobody_waits_for_is_reported(call):
+    with simulated_stage("Left open.*ovstage operation.*tests.testing.doubles") as rig:
         rig.stage.advance_write_floor(1) if call == "seal" else rig.write(np.zeros(2), ordinal=int(call == "write"))
 
 
@@ -274,7 +261,6 @@ def first_on_the_gpu(rig, read):
     return group, wp.from_dlpack(group.dlpack(0))
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(
     ("steps", "fault"),
     [
@@ -283,8 +269,8 @@ def first_on_the_gpu(rig, read):
         ("release copy", "Used after it was released"),
     ],
 )
-def test_a_read_group_on_a_gpu_is_valid_until_its_release(real, steps, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_read_group_on_a_gpu_is_valid_until_its_release(steps, fault):
+    with simulated_stage(fault) as rig:
         rig.write(np.array([5, 6], np.float32)).wait()
         rig.seal()
         with rig.read(placement=rig.placement()) as read:
@@ -299,10 +285,9 @@ def test_a_read_group_on_a_gpu_is_valid_until_its_release(real, steps, fault):
         assert rig.buffer.numpy().tolist() == [5, 6]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("use", "fault"), [("after the event", None), ("never", None), ("at once", "Fix: Once fetch")])
-def test_a_read_with_an_availability_event_hands_its_group_over_early(real, use, fault):
-    with simulated_stage(real, fault) as rig:
+def test_a_read_with_an_availability_event_hands_its_group_over_early(use, fault):
+    with simulated_stage(fault) as rig:
         rig.write(np.array([5, 6], np.float32)).wait()
         rig.seal()
         event, side = wp.Event(rig.device), rig.gpus.non_blocking_stream(rig.device)
@@ -315,9 +300,8 @@ def test_a_read_with_an_availability_event_hands_its_group_over_early(real, use,
                 wp.synchronize_stream(rig.device)
 
 
-@REAL_AND_DOUBLE
-def test_a_read_placed_on_another_gpu_names_the_placement(real):
-    with simulated_stage(real, "Wrong device: ovstage's read group.*Fix: Pass placement=") as rig:
+def test_a_read_placed_on_another_gpu_names_the_placement():
+    with simulated_stage("Wrong device: ovstage's read group.*Fix: Pass placement=") as rig:
         rig.write(np.zeros(2, np.float32)).wait()
         rig.seal()
         with rig.read(placement=rig.placement(gpu=0)) as read:
@@ -325,7 +309,6 @@ def test_a_read_placed_on_another_gpu_names_the_placement(real):
             wp.array(ptr=values.ptr, shape=2, dtype=float, device=rig.device).zero_()
 
 
-@pytest.mark.ovstage
 @pytest.mark.parametrize(
     ("end", "fault"),
     [
@@ -336,7 +319,7 @@ def test_a_read_placed_on_another_gpu_names_the_placement(real):
     ],
 )
 def test_a_map_on_a_gpu_is_committed_behind_the_fence_of_its_unmap(end, fault):
-    with simulated_stage(True, fault) as rig:
+    with simulated_stage(fault) as rig:
         options = {"dtype": rig.ovstage.DLDataType(2, 32, 1), "placement": rig.placement()}
         with rig.stage.map_attribute(rig.query, "v", 1, **options) as mapping:
             [group] = mapping.wait().groups()

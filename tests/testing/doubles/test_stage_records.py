@@ -9,32 +9,30 @@ import warp as wp
 
 from ovrtx_device.testing import ovrtx_doubles
 from tests.gpu_support import delay, non_blocking_stream, racing_on_purpose
-from tests.testing.doubles.stages import PATHS, REAL_AND_DOUBLE, StageRig, simulated_stage
+from tests.testing.doubles.stages import PATHS, StageRig, simulated_stage
+
+pytestmark = pytest.mark.ovstage
 
 SCENE = '#usda 1.0\ndef Cube "a" {\n    double size = 3\n}\ndef Cube "b" {}\n'
 
 
 @pytest.fixture(params=["cpu", "simulated", pytest.param("cuda:0", marks=pytest.mark.gpu)])
-def rig(request, real):
+def rig(request):
     if request.param == "simulated":
-        with simulated_stage(real) as rig:
+        with simulated_stage() as rig:
             yield rig
     else:
         with (
-            ovrtx_doubles(real_ovstage=real) as doubles,
+            ovrtx_doubles() as doubles,
             StageRig(doubles.ovstage, wp.get_device(request.param), doubles) as rig,
         ):
             yield rig
-
-
-ONLY_REAL = pytest.mark.parametrize("real", [pytest.param(True, marks=pytest.mark.ovstage)])
 
 
 def values(rig, *numbers):
     return wp.array(numbers, dtype=float, device=rig.device)
 
 
-@REAL_AND_DOUBLE
 def test_calls_are_recorded_once_as_they_were_made(rig):
     before = len(rig.doubles.calls())
     rig.fenced_write(rig.buffer).wait()
@@ -49,7 +47,6 @@ def test_calls_are_recorded_once_as_they_were_made(rig):
     assert (seal.arguments["ordinal"], seal.arguments["scope"]) == (1, 0)
 
 
-@REAL_AND_DOUBLE
 def test_a_value_is_committed_before_its_seal_and_outlives_its_source_and_its_stage(rig):
     source = wp.array(np.arange(18).reshape(2, 3, 3), dtype=wp.mat33f, device=rig.device)
     expected = source.numpy().tolist()
@@ -65,7 +62,6 @@ def test_a_value_is_committed_before_its_seal_and_outlives_its_source_and_its_st
     assert rig.committed() == expected
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize("covered_by", ["wait", "seal"])
 def test_a_source_may_be_refilled_before_anyone_asks(rig, covered_by):
     source = values(rig, 1, 2)
@@ -79,7 +75,6 @@ def test_a_source_may_be_refilled_before_anyone_asks(rig, covered_by):
     assert rig.committed() == [1, 2]
 
 
-@ONLY_REAL
 @pytest.mark.parametrize(
     ("numbers", "options", "expected"),
     [
@@ -97,7 +92,6 @@ def test_a_partial_write_commits_what_the_stage_takes(rig, numbers, options, exp
     assert rig.committed() == expected  # from the stage
 
 
-@ONLY_REAL
 def test_what_was_loaded_cloned_filtered_or_deleted_is_read_from_the_stage(rig):
     ovstage, committed = rig.ovstage, rig.doubles.committed
     ovstage.population.open_usd_from_string(rig.stage, SCENE, 1)
@@ -117,7 +111,6 @@ def test_what_was_loaded_cloned_filtered_or_deleted_is_read_from_the_stage(rig):
         committed("/a", "w")
 
 
-@REAL_AND_DOUBLE
 def test_a_write_that_the_stage_refuses_or_fails_commits_nothing(rig):
     rig.fenced_write(values(rig, 1, 2), ordinal=3).wait()
     with pytest.raises(RuntimeError, match="INVALID_ARGUMENT"):
@@ -129,11 +122,10 @@ def test_a_write_that_the_stage_refuses_or_fails_commits_nothing(rig):
 
 
 @pytest.mark.gpu
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize(("fenced", "expected"), [(True, [2, 2]), (False, [1, 1])])
-def test_a_race_on_a_real_gpu_shows_in_what_is_committed(real, fenced, expected):
+def test_a_race_on_a_real_gpu_shows_in_what_is_committed(fenced, expected):
     device = wp.get_device("cuda:0")
-    with ovrtx_doubles(real_ovstage=real) as doubles, StageRig(doubles.ovstage, device, doubles) as rig:
+    with ovrtx_doubles() as doubles, StageRig(doubles.ovstage, device, doubles) as rig:
         tensor = rig.ovstage.make_dltensor(rig.buffer)
         for ordinal in (1, 2):  # set-up costs would hide the race
             delay(device)
@@ -149,7 +141,6 @@ def test_a_race_on_a_real_gpu_shows_in_what_is_committed(real, fenced, expected)
         assert rig.committed() == expected
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize("on_wait", [False, True])
 def test_an_injected_failure_writes_and_seals_nothing(rig, on_wait):
     rig.fenced_write(values(rig, 1, 2)).wait()
@@ -167,7 +158,6 @@ def test_an_injected_failure_writes_and_seals_nothing(rig, on_wait):
     assert rig.committed() == [5, 6]
 
 
-@REAL_AND_DOUBLE
 def test_other_calls_fail_at_their_wait_or_else_at_once(rig):
     for name in ("Stage.read_attributes", "open_usd_from_string"):
         rig.doubles.fail_next(name, on_wait=True)
@@ -177,7 +167,6 @@ def test_other_calls_fail_at_their_wait_or_else_at_once(rig):
         rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 1)
 
 
-@ONLY_REAL
 def test_collection_is_no_call_of_the_tests(rig):
     rig.doubles.fail_next("Stage.destroy")
     rig.ovstage.PathDictionary(rig.ovstage.Stage("dropped"))
@@ -187,9 +176,8 @@ def test_collection_is_no_call_of_the_tests(rig):
         rig.stage.destroy()
 
 
-@REAL_AND_DOUBLE
 def test_the_history_tells_of_each_change_before_it_is_made(rig):
-    history, heard = rig.doubles._record.stages.history(rig.stage), []
+    history, heard = rig.doubles._state.stages.history(rig.stage), []
     history.listeners.append(lambda call: heard.append((call, history.last_written, history.destroyed)))
     rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 2)
     rig.stage.clone("/a", ["/c"], 3)
@@ -208,12 +196,11 @@ def test_the_history_tells_of_each_change_before_it_is_made(rig):
     ]
 
 
-@REAL_AND_DOUBLE
 @pytest.mark.parametrize("released", [True, False])
-def test_a_query_that_is_never_released_is_a_warning_at_its_line(real, released):
+def test_a_query_that_is_never_released_is_a_warning_at_its_line(released):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        with ovrtx_doubles(real_ovstage=real) as doubles, doubles.ovstage.Stage("s") as stage:
+        with ovrtx_doubles() as doubles, doubles.ovstage.Stage("s") as stage:
             path_list = doubles.ovstage.PathDictionary(stage).create_path_list_from_strings(PATHS)
             query = stage.query_from_path_list(path_list)
             if released:
@@ -221,13 +208,12 @@ def test_a_query_that_is_never_released_is_a_warning_at_its_line(real, released)
     assert [(each.category, each.filename) for each in caught] == [(ResourceWarning, __file__)] * (not released)
 
 
-@pytest.mark.ovstage
 def test_real_ovstage_is_as_it_was_afterwards_and_its_stage_may_live_on():
     import ovstage
 
     owners = (ovstage.Stage, ovstage.Operation, ovstage.ReadGroup, ovstage.Query, ovstage.population)
     before = [dict(vars(owner)) for owner in owners]
-    with ovrtx_doubles(real_ovstage=True) as doubles:
+    with ovrtx_doubles() as doubles:
         rig = StageRig(ovstage, wp.get_device("cpu"), doubles)
         operation = rig.write(np.ones(2))
     assert [dict(vars(owner)) for owner in owners] == before

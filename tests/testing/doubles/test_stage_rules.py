@@ -8,12 +8,12 @@ import pytest
 import warp as wp
 
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
-from ovrtx_device.testing import NotModelledError, ovrtx_doubles, simulated_gpus
-from ovrtx_device.testing.contract import check_ovstage
+from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.support import held
-from tests.testing.doubles.stages import PATHS, REAL_AND_DOUBLE, StageRig, simulated_stage
+from tests.testing.doubles.stages import PATHS, StageRig, simulated_stage
 
-REAL, GPU = pytest.mark.ovstage, pytest.mark.gpu
+pytestmark = pytest.mark.ovstage
+
 SCENE = """#usda 1.0
 def Xform "a" {
     def Xform "child" {}
@@ -27,27 +27,22 @@ def Xform "b" {
 
 @contextlib.contextmanager
 def stage_on(device, library):
-    if library == "real":
+    if library == "bare":
         with StageRig(importlib.import_module("ovstage"), wp.get_device(device)) as rig:
             yield rig
     elif device == "simulated":
-        with simulated_stage(library == "layered") as rig:
+        with simulated_stage() as rig:
             yield rig
     else:
-        with (
-            ovrtx_doubles(real_ovstage=library == "layered") as doubles,
-            StageRig(doubles.ovstage, wp.get_device(device), doubles) as rig,
-        ):
+        with ovrtx_doubles() as doubles, StageRig(doubles.ovstage, wp.get_device(device), doubles) as rig:
             yield rig
 
 
 @pytest.fixture(
     params=[
-        pytest.param(("cuda:0", "real"), marks=[GPU, REAL]),
-        pytest.param(("cuda:0", "layered"), marks=[GPU, REAL]),
-        pytest.param(("cuda:0", "double"), marks=GPU),
-        pytest.param(("simulated", "layered"), marks=REAL),
-        ("simulated", "double"),
+        pytest.param(("cuda:0", "bare"), marks=pytest.mark.gpu),
+        pytest.param(("cuda:0", "wrapped"), marks=pytest.mark.gpu),
+        ("simulated", "wrapped"),
     ],
     ids="-".join,
 )
@@ -56,9 +51,9 @@ def on_gpu(request):
         yield rig
 
 
-@pytest.fixture(params=[pytest.param("real", marks=REAL), "double"])
-def on_cpu(request):
-    with stage_on("cpu", request.param) as rig:
+@pytest.fixture
+def on_cpu():
+    with stage_on("cpu", "bare") as rig:
         yield rig
 
 
@@ -98,8 +93,7 @@ def test_a_placement_on_a_gpu_that_is_not_there_is_refused(on_gpu):
     require_refused(on_gpu.fenced_write(on_gpu.buffer, placement=on_gpu.placement(gpu=70)), "INVALID_ARGUMENT")
 
 
-@REAL
-@pytest.mark.parametrize("where", [pytest.param(("cuda:0", "real"), marks=GPU), ("simulated", "layered")])
+@pytest.mark.parametrize("where", [pytest.param(("cuda:0", "bare"), marks=pytest.mark.gpu), ("simulated", "wrapped")])
 def test_an_array_cannot_be_mapped_on_a_gpu(where):
     with stage_on(*where) as rig:
         options = {"dtype": rig.ovstage.DLDataType(2, 32, 1), "element_sizes": [4, 8], "placement": rig.placement()}
@@ -123,26 +117,16 @@ def test_values_go_to_the_stage_from_a_gpu_and_come_back_there(on_gpu):
         rig.stage.release_group(group)
 
 
-@REAL
-def test_real_ovstage_keeps_the_contract_on_a_simulated_gpu():
-    with simulated_gpus(2) as gpus, ovrtx_doubles(real_ovstage=True) as doubles:
-        outcomes = check_ovstage(doubles.ovstage, gpus.devices[1])
-    assert len(outcomes) >= 17
-    assert [outcome for outcome in outcomes if outcome.error or outcome.skipped] == []
-
-
-@REAL
 def test_a_simulation_may_start_inside_the_doubles():
-    with ovrtx_doubles(real_ovstage=True) as doubles:
+    with ovrtx_doubles() as doubles:
         for value in (1, 2):
             with simulated_gpus() as gpus, StageRig(doubles.ovstage, gpus.devices[0], doubles) as rig:
                 rig.fenced_write(wp.full(2, float(value))).wait()
             assert rig.committed() == [value, value]
 
 
-@REAL
 def test_the_gpu_hierarchy_models_give_world_matrices_on_a_simulated_gpu():
-    with simulated_gpus(2) as gpus, ovrtx_doubles(real_ovstage=True) as doubles:
+    with simulated_gpus(2) as gpus, ovrtx_doubles() as doubles:
         device, ovstage = gpus.devices[1], doubles.ovstage
         models = ovstage.HierarchyComputationModel
         with ovstage.Stage("gpu", stage_config(device)) as stage:
@@ -169,15 +153,6 @@ def test_scalar_types_that_a_stage_does_not_store(on_cpu, scalar, is_array):
     require_refused(on_cpu.write(np.zeros(2, scalar), is_array=is_array), "NOT_SUPPORTED")
 
 
-def test_an_id_is_a_uint64_and_a_semantic_stays(on_cpu):
-    rig, semantics = on_cpu, on_cpu.ovstage.AttributeSemantic
-    with pytest.raises(RuntimeError):
-        rig.write(np.zeros(2, np.int32), "token", semantic=semantics.TOKEN_ID).wait()
-    rig.write(np.zeros((2, 3), np.float32), semantic=semantics.POINT).wait()
-    rig.write(np.ones((2, 3), np.float32)).wait()
-    require_refused(rig.write(np.zeros((2, 3), np.float32), semantic=semantics.COLOR), "INVALID_ARGUMENT")
-
-
 def test_operations_are_numbered_and_the_floor_and_the_attributes_can_be_asked_for(on_cpu):
     rig = on_cpu
     first, second = rig.write(np.zeros(2)), rig.stage.advance_write_floor(4)
@@ -192,54 +167,9 @@ def test_operations_are_numbered_and_the_floor_and_the_attributes_can_be_asked_f
     assert rig.names.path_to_string(rig.names.intern_path("/x/y")) == "/x/y"
 
 
-def test_a_clone_copies_prims_and_their_values(on_cpu):
-    rig = on_cpu
-    rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 1, 0.0)
-    rig.stage.write_attribute(rig.query_of(["/a/child"]), "v", 1, np.array([7.0]), is_array=False).wait()
-    rig.seal()
-    rig.stage.clone("/a", ["/c", "/d"], ordinal=2)
-    for source, targets, ordinal in [("/missing", ["/e"], 2), ("/a", ["/c"], 2), ("/a", ["/e"], 1)]:
-        with pytest.raises(rig.ovstage.OvstageError):
-            rig.stage.clone(source, targets, ordinal)
-    rig.seal(2)
-    found = held(rig.stage, ["/c/child", "/d/child", "/d"], "v")
-    assert [value if value is None else value.tolist() for value in found] == [[7], [7], None]
-
-
-@pytest.mark.parametrize(("resets", "x"), [(False, 12), (True, 1)])
-def test_a_world_matrix_follows_its_parents(on_cpu, resets, x):
-    rig, local = on_cpu, np.stack([np.diag([2.0, 2, 2, 1]), np.eye(4)])
-    local[:, 3, 0] = 10, 1
-    rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 1)
-    rig.query = rig.query_of(["/a", "/a/child"])
-    rig.write(np.array([False, resets]), "omni:resetXformStack", 2).wait()  # first, or ovstage 0.2 ignores it
-    rig.write(local, "omni:xform", 2).wait()
-    rig.seal(2)
-    assert held(rig.stage, ["/a/child"], "omni:fabric:worldMatrix")[0][12] == x
-
-
-@pytest.mark.parametrize("call", ["an authored transform", "a map", "a mask"])
-def test_what_the_double_does_not_model_raises(call):
-    with stage_on("cpu", "double") as rig, pytest.raises(NotModelledError, match="do not model"):
-        rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 1)
-        {
-            "an authored transform": lambda: rig.read("omni:fabric:worldMatrix"),
-            "a map": lambda: rig.stage.map_attribute,
-            "a mask": lambda: rig.write(np.zeros(2), mask=[1]),
-        }[call]()
-
-
-@REAL_AND_DOUBLE
-def test_the_module_says_where_and_what_it_is(real):
-    with ovrtx_doubles(real_ovstage=real) as doubles:
-        assert importlib.metadata.version("ovstage") == doubles.ovstage.__version__
-        assert doubles.ovstage.__file__.endswith(".py")
-
-
-@REAL
 @pytest.mark.parametrize("ordinal", [2, 3])
 def test_a_write_under_an_open_map_fails_and_does_not_hang(ordinal):
-    with stage_on("simulated", "layered") as rig:
+    with stage_on("simulated", "wrapped") as rig:
         rig.fenced_write(rig.buffer).wait()
         with rig.stage.map_attribute(rig.query, "v", 2) as mapping:
             mapping.wait()

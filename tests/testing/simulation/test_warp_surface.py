@@ -14,8 +14,7 @@ from ovrtx_device._core.ring import Ring
 from ovrtx_device.graphs import CapturedFill
 from ovrtx_device.oom import report_first_oom
 from ovrtx_device.testing import NotModelledError, SimulationError, simulated_gpus
-from ovrtx_device.testing._doubles.ovstage.layer import SimulationWatcher
-from ovrtx_device.testing._simulation.api import running_driver
+from ovrtx_device.testing._simulation.running import running_driver
 from tests.testing import kernels
 
 
@@ -188,9 +187,9 @@ def test_arrays_that_warp_caches_do_not_reach_the_next_simulation():
             assert weights.numpy().tolist() == [1]
 
 
-def test_a_native_call_waits_for_the_lock_that_the_ovstage_layer_holds():
+def test_a_native_call_waits_for_the_lock_that_the_wrappers_of_ovstage_hold():
     with simulated_gpus():
-        values, guard = wp.zeros(1), SimulationWatcher(running_driver()).guarded()
+        values, guard = wp.zeros(1), running_driver().guarded()
         thread = threading.Thread(target=values.fill_, args=[1.0])
         with guard:
             thread.start()

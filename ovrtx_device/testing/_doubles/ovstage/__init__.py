@@ -1,1 +1,0 @@
-"""The double of ovstage, for machines that do not have the real one."""

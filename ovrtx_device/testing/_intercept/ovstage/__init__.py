@@ -1,0 +1,1 @@
+"""The wrappers round real ovstage."""

@@ -1,1 +1,0 @@
-"""A thin layer round the Python calls of ovstage and ovrtx, which tells a watcher what each one touches."""
