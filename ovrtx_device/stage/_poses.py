@@ -9,9 +9,6 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from ovrtx_device._core import pose_kernel
-from ovrtx_device._core.device import adapt
-from ovrtx_device._core.launches import launch_recorded
 from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.rows import MOST_VALUES, Rows
@@ -31,7 +28,6 @@ class PoseBinding(StageBinding):
     def __init__(self, ring: Ring, uploads: dict[str, wp.array], least_poses: int) -> None:
         super().__init__(ring)
         self._uploads, self._least_poses = uploads, least_poses
-        self._identity = object()  # keeps our cached launches apart from those of other bindings
 
     def write(self, poses: Any) -> None:
         """Publish world poses in the open frame, with one kernel on the writer's device and its current stream.
@@ -57,18 +53,7 @@ class PoseBinding(StageBinding):
                 f"Expected at least {self._least_poses} poses, since the binding's highest index is "
                 f"{self._least_poses - 1}; found {shape[0]}."
             )
-        self._ring.write_from(sources, functools.partial(self._convert, poses))
-
-    def _convert(self, poses: Any, matrices: wp.array) -> None:
-        """Does what ``poses_to_matrices`` does. For a Warp array, it finds the cached launch with less Python."""
-        if type(poses) is not wp.array or poses.device is not matrices.device:
-            poses_to_matrices(poses, matrices, **self._uploads)
-            return
-        launch_recorded(
-            adapt(matrices.device),
-            (self._identity, matrices.ptr, poses.ptr, poses.shape, poses.strides, poses.dtype),
-            lambda owning: pose_kernel.record({"the poses": poses, "out": matrices, **self._uploads}, owning),
-        )
+        self._ring.write_from(sources, functools.partial(poses_to_matrices, poses, **self._uploads))
 
 
 class _PoseConsumer(StageConsumer):
