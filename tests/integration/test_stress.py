@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import warp as wp
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -47,6 +47,15 @@ USDA = '#usda 1.0\ndef Xform "Env" {\ndef Cube "left" {\n}\ndef Cube "right" {\n
 @wp.kernel
 def stamp(number: int, first: int, out: wp.array[wp.vec3f]):
     out[wp.tid()] = wp.vec3f(float(number), float(first + wp.tid()), 1.0)
+
+
+class SabotagedOperation:
+    """A wait that Ctrl-C has cut short is taken up on a new operation, which is made from the old one's status."""
+
+    ok = True
+
+    def __init__(self, stage, status, op_id):
+        self.wait, self.status, self.op_id = status, status, op_id
 
 
 class Saboteur:
@@ -83,10 +92,13 @@ class Saboteur:
             if now == "^C after wait":
                 raise KeyboardInterrupt
 
-        return SimpleNamespace(wait=wait, op_id=getattr(real, "op_id", -1))
+        return SabotagedOperation(None, wait, getattr(real, "op_id", -1))
 
     def before(self, call):
-        return lambda *arguments, **options: self.submit(call, *arguments, **options)
+        """Sealing ordinal 0 is only a writer's marker, which is never waited for."""
+        return lambda *arguments, **options: (
+            call(ordinal=0) if options == {"ordinal": 0} else self.submit(call, *arguments, **options)
+        )
 
     def account_for(self, error):
         """What ``error``, its notes and its context say, with each injected failure ticked off exactly once."""
@@ -396,7 +408,8 @@ class History(RuleBasedStateMachine):
 
 def stress(kind, world, histories):
     longer = int(os.environ.get("OVRTX_DEVICE_STRESS", 0))
-    options = settings(max_examples=longer or histories, stateful_step_count=30, derandomize=not longer)
+    phases = list(Phase) if longer else [Phase.generate]  # shrinking a failure takes five minutes
+    options = settings(max_examples=longer or histories, stateful_step_count=30, derandomize=not longer, phases=phases)
     gc.collect()
     gc.freeze()  # so that each collection looks only at what the test made
     try:

@@ -123,8 +123,9 @@ def values_of(names, compared):
 
 
 def check_example(command, compared):
-    # Nearly all of an example's time goes on compiling its kernels.
-    wp.config.optimization_level, wp.config.enable_backward = 0, command.startswith("optim.")
+    wp.config.enable_backward = command.startswith("optim.")
+    if command.startswith(("newton.", "fem.")):  # nearly all of their time goes on compiling their kernels
+        wp.config.optimization_level = 0
     with simulated_gpus(2):
         found = values_of(run_example(command, "cuda:1"), compared)
         calls = list(vars(wp._src.context.runtime.core))  # it has an attribute for each call that was asked for

@@ -100,8 +100,9 @@ class _RendererCalls:
             if not is_async or call["data_access"] == _COPIED_IN_THE_CALL:
                 work.finish(operation)
             if is_async:
-                work.expect_wait(operation, call.name)
-                self._remember(self._operations, result, operation, lambda: work.finish(operation))
+                owner = "Renderer." if isinstance(call.receiver, self._ovrtx.Renderer) else ""
+                work.expect_wait(operation, owner + call.name)
+                self._remember(self._operations, result, operation, lambda: work.drop(operation))
         return result
 
     def _step(self, call: Intercepted, work: RendererWork) -> Any:

@@ -85,8 +85,12 @@ class RendererWork(LibraryWork):
         self._tracker.left_open[self, operation] = (f"the operation of {call}", user_site(), advice.WAIT_FOR_IT)
 
     def finish(self, operation: Operation) -> None:
-        """A wait for the operation has returned, or it was dropped, which blocks."""
+        """A wait for the operation has returned."""
         self._tracker.left_open.pop((self, operation), None)
+        self.drop(operation)
+
+    def drop(self, operation: Operation) -> None:
+        """Dropping an operation blocks as a wait does. It still counts as left open, since its failure is lost."""
         for queue in self._queues_of(operation):
             while queue.unfinished and queue.unfinished[0][0] <= operation.number:
                 queue.unfinished.popleft()[1]()

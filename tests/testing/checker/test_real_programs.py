@@ -46,7 +46,9 @@ def test_our_programs_raise_no_alarm(tmp_path, program):
 @pytest.mark.gpu
 def test_our_gpu_tests_raise_no_alarm_outside_their_controls():
     """The checker's own tests start checks, which do not nest, and the out-of-memory tests need the whole card."""
-    left_out = [f"--ignore=tests/{path}" for path in ("cli/test_check.py", "testing/checker", "testing/layer", "oom")]
+    left_out = [
+        f"--ignore=tests/{path}" for path in ("cli/test_check.py", "testing/checker", "testing/intercept", "oom")
+    ]
     result = python("-m", "pytest", "--check-gpus", "-m", "gpu and not slow", "-n", 4, *left_out, cwd=ROOT)
     assert result.returncode == 0, story(result)
     assert "Warp launches" in result.stdout

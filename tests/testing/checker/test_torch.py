@@ -1,6 +1,7 @@
 """Races between Warp and torch. Without a GPU, torch's real dispatcher runs under a stand-in for its CUDA half."""
 
 import contextlib
+import importlib
 import threading
 
 import pytest
@@ -208,10 +209,10 @@ def test_compiling_and_tracing_work_as_they_do_unwatched(machine, torch_on):
 
 
 def test_torch_is_left_as_it_was(machine, torch_on):
-    torch = torch_on.torch
+    torch, gpu_trace = torch_on.torch, importlib.import_module("torch.cuda._gpu_trace")
 
     def state():
-        trace = {name: list(r.callback_list) for name, r in vars(torch.cuda._gpu_trace).items() if "Callbacks" in name}
+        trace = {name: list(r.callback_list) for name, r in vars(gpu_trace).items() if "Callbacks" in name}
         classes = [dict(vars(kind)) for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph)]
         return trace, classes, torch._C._len_torch_dispatch_stack()
 
