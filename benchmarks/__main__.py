@@ -21,6 +21,7 @@ GROUPS = {
     "instancer": stages.instancer,
     "tiles": tiles.tiles,
     "with": calls.with_line,
+    "torch": calls.torch_on_a_side_stream,
     "list": calls.raw_list,
     "graphs": calls.graphs,
     "frames": frames.frames,

@@ -1,4 +1,4 @@
-"""Host overhead: the ``with`` line and a long list on a raw binding, and ten small kernels as a graph."""
+"""Host overhead: the ``with`` line, torch's stream, a long list of arrays, and ten small kernels as a graph."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ import numpy as np
 import warp as wp
 
 from benchmarks.harness import CAREFUL, TODAY, Effort, Row, against_glue, race, require_same
-from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
+from ovrtx_device import map_attribute_for_warp_writes, split_tiles, write_attribute_from_warp
 from ovrtx_device.graphs import CapturedFill, CapturedRead
 
 
@@ -37,12 +37,16 @@ class FreeBinding:
 
 
 def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
-    binding, cuda = FreeBinding(device), device.is_cuda
+    """Careful glue makes the same two copies, so that its block also starts with the last one's values."""
+    binding, cuda, kept = FreeBinding(device), device.is_cuda, wp.zeros(1024, wp.mat44d, device)
 
     def inline() -> wp.array:
         mapping = binding.map(device=2 if cuda else 1, device_id=max(device.ordinal, 0))
         try:
-            return wp.from_dlpack(mapping.tensor, dtype=wp.mat44d)
+            out = wp.from_dlpack(mapping.tensor, dtype=wp.mat44d)
+            wp.copy(out, kept)
+            wp.copy(kept, out)
+            return out
         finally:
             mapping.unmap(stream=(device.stream.cuda_stream or 1) if cuda else None)
 
@@ -56,6 +60,31 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
     ]
     require_same("with line", seen[0], ours=seen[1])
     yield Row("The `with` line on a raw binding", CAREFUL, us["inline"], us["ours"], 0.95)
+
+
+def torch_on_a_side_stream(device: wp.Device, effort: Effort) -> Iterator[Row]:
+    """What it costs to join torch's stream, against the same call with torch on the default stream."""
+    if not device.is_cuda:
+        return
+    import torch
+
+    binding, side = FreeBinding(device), torch.cuda.Stream(device.ordinal)
+    tiled, out = wp.zeros((16, 16), float, device), torch.zeros((4, 8, 8), device=str(device))
+
+    def block() -> None:
+        with map_attribute_for_warp_writes(binding, device, wp.mat44d):
+            pass
+
+    def hundred(call: Callable[[], None], stream: Any) -> None:
+        with torch.cuda.stream(stream):
+            for _ in range(100):
+                call()
+
+    streams = {"default": torch.cuda.default_stream(device.ordinal), "side": side}
+    for work, call in {"The `with` line": block, "Splitting 4 tiles": lambda: split_tiles(tiled, out)}.items():
+        us = race(device, effort, {name: functools.partial(hundred, call, stream) for name, stream in streams.items()})
+        times = us["default"] / 100, us["side"] / 100
+        yield Row(f"{work}, with torch on a side stream", "torch's default stream", *times, at_most_extra_us=10)
 
 
 class ListBinding:
@@ -127,7 +156,7 @@ def graphs(device: wp.Device, effort: Effort) -> Iterator[Row]:
 
 
 def captured_by_hand(function: Any, device: wp.Device, moving: str | None) -> Callable[[wp.array, wp.array], None]:
-    """A graph for each buffer; or, for the ``"fill"`` or ``"read"`` of one that moves, one graph and a copy."""
+    """A graph for each buffer; or, for the ``"fill"`` or ``"read"`` of one that moves, one graph and its copies."""
     graphs: dict[int, wp.Graph] = {}
     staging = wp.zeros(1024, float, device)
 
@@ -137,7 +166,7 @@ def captured_by_hand(function: Any, device: wp.Device, moving: str | None) -> Ca
             with wp.ScopedCapture(device) as capture:
                 function(target, fixed)
             graphs[target.ptr] = capture.graph
-        if moving == "read":
+        if moving:
             wp.copy(staging, array)
         wp.capture_launch(graphs[target.ptr])
         if moving == "fill":

@@ -10,8 +10,9 @@ import warp as wp
 
 from ovrtx_device._core import ovrtx_api
 from ovrtx_device._core.arrays import name_of, size_of
-from ovrtx_device._core.device import adapt
+from ovrtx_device._core.device import DeviceAdapter, adapt
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.published import Published, published_through
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import RingBinding
 from ovrtx_device._core.rows import Location, Rows
@@ -23,10 +24,11 @@ _MOST_DESCRIPTIONS = 4  # enough for a simulation that rotates its states
 class BufferedBinding(RingBinding):
     """An ovrtx binding with a ring of kept buffers in front: pass it wherever the binding went.
 
-    A frame allocates nothing, array attributes can be mapped, and a fill that raises publishes nothing. The buffers
-    are allocated on ``device`` now and live until ``close``, which leaves ``binding`` bound. Mapping blocks only if
-    ovrtx has not yet taken the write from ``slots`` frames ago. ovrtx reports a write that failed to the next
-    wait of any kind, which is usually that of ``step``, and otherwise this one.
+    A frame allocates nothing, and array attributes can be mapped. The buffers are allocated on ``device`` now and live
+    until ``close``, which leaves ``binding`` bound. A block starts with what was last published; ovrtx cannot tell us
+    the values before that, so until then it starts with zeros. Mapping blocks only if ovrtx has not yet taken the write
+    from ``slots`` frames ago. ovrtx reports a write that failed to the next wait of any kind, which is usually that of
+    ``step``, and otherwise this one.
 
     Args:
         binding: From ovrtx's ``bind_attribute`` or ``bind_array_attribute``.
@@ -81,7 +83,7 @@ class BufferedBinding(RingBinding):
             raise TypeError("Expected count= for a fixed-size attribute, found sizes=. See bind_array_attribute.")
         ovrtx_api.require_writable_from_warp(binding)
         rows = Rows(_value_type(binding, dtype), count, sizes)
-        super().__init__(Ring(adapter, rows, slots, _OvrtxConsumer(binding, adapter.memory, rows.dtype)))
+        super().__init__(Ring(adapter, rows, slots, _OvrtxConsumer(binding, adapter, rows.dtype)))
 
 
 class _OvrtxConsumer:
@@ -89,13 +91,20 @@ class _OvrtxConsumer:
 
     waits_for_events = False  # given a stream, ovrtx also orders that stream behind its copy
 
-    def __init__(self, binding: Any, device: wp.Device, dtype: Any) -> None:
-        self._binding, self._dtype = binding, dtype
+    def __init__(self, binding: Any, adapter: DeviceAdapter, dtype: Any) -> None:
+        self._binding, self._dtype, device = binding, dtype, adapter.memory
+        self.published = published_through(binding, adapter) or Published(device)
         self._template = functools.lru_cache(4096)(lambda size: wp.array(ptr=0, dtype=dtype, shape=size, device=device))
         self._descriptions: dict[tuple[Rows, int | bytes], list[wp.array]] = {}  # the oldest first
 
     def __str__(self) -> str:
         return name_of(self._dtype)
+
+    def read(self, rows: Rows) -> None:
+        """An ovrtx binding cannot be read."""
+
+    def catch_up(self) -> None:
+        """Its ``submit`` waits for nothing."""
 
     def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
         if rows.sizes is None:

@@ -10,13 +10,15 @@ from ovrtx_device._core import pose_kernel
 from ovrtx_device._core.arrays import import_tensor
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.launches import launch_recorded
+from ovrtx_device._core.torch_order import make_torch_wait, note_write, wait_for_torch
 
 
 def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any = None) -> None:
     """Fill ``out[i]`` with the USD matrix that scales by ``scales[i]`` and then applies ``poses[indices[i]]``.
 
-    It is one kernel, in double precision, on the device of ``out`` and its current stream. It does not block, and can
-    be captured. Every argument is a Warp array or a DLPack tensor on that device: keep them alive until it is done.
+    It is one kernel, in double precision, on the device of ``out`` and its current stream, in program order with torch.
+    It does not block, and can be captured. Every argument is a Warp array or a DLPack tensor on that device: keep any
+    that is not torch's alive until it is done.
 
     The matrices are as local or as global as the poses. USD applies ``omni:xform`` inside the prim's parent, so give
     world poses to ``StageWriter.bind_poses``, or set ``omni:resetXformStack`` on the prims.
@@ -26,8 +28,9 @@ def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any 
             orientations. Quaternions are x, y, z, w, and need not have unit length. Single or double precision.
         out: ``wp.mat44d`` values or ``(M, 4, 4)`` doubles, such as the array of a mapped ``omni:xform``.
         scales: ``(M,)`` or ``(M, 3)`` floats, which may be negative. By default 1.
-        indices: ``(M,)`` integers of 32 or 64 bits. By default, ``i`` itself. The host never reads them, so one that
-            is out of range cannot raise: it reads nothing, and its matrix is all NaN.
+        indices: ``(M,)`` integers of 32 or 64 bits. By default, ``i`` itself. -1 means "no body", and leaves that
+            matrix as it is. So does any other index that no pose has, and once the kernel has run, the next commit or
+            hand-off on the device raises an ``IndexError`` for it.
 
     Raises:
         DeviceMismatchError: An argument is not on the device of ``out``.
@@ -58,4 +61,7 @@ def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any 
         if type(array) is not wp.array or array.device is not target.device:
             array = arrays[what] = import_tensor(array, adapter, None, what)
         key += (what, array.ptr, array.shape, array.strides, array.dtype)
-    launch_recorded(adapter, key, lambda owning: pose_kernel.record(arrays, owning))
+    torch_stream = wait_for_torch(adapter)
+    launch_recorded(adapter, key, lambda owning: pose_kernel.record(adapter, arrays, owning))
+    make_torch_wait(adapter, torch_stream)
+    note_write(adapter, out)

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import warp as wp
@@ -13,6 +12,8 @@ from ovrtx_device._core import ovrtx_api
 from ovrtx_device._core.arrays import Lease, element, import_tensor, require_32_bit_strides
 from ovrtx_device._core.device import adapt, handle_of
 from ovrtx_device._core.errors import clean_up_after, require_method, run_all
+from ovrtx_device._core.interrupts import with_block
+from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, rejoin_torch
 from ovrtx_device._core.warp_internals import owner_of
 
 _DRAWN_ELSEWHERE = (
@@ -21,7 +22,7 @@ _DRAWN_ELSEWHERE = (
 )
 
 
-@contextlib.contextmanager
+@with_block
 def map_render_var_for_warp_reads(
     render_var: Any,
     device: wp.Device,
@@ -29,11 +30,12 @@ def map_render_var_for_warp_reads(
     *,
     tensor: str | Sequence[str] | None = None,
     host_wait: bool | None = None,
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """Yield a render output as an array on ``device``, ready for the current stream, and release it afterwards.
 
     The release waits for the streams that are current at the start and at the end of the block, also if the block
-    raises. Queue every read inside the block, and write nothing: the memory is the renderer's.
+    raises. Both moments are in program order with torch's current stream. Queue every read inside the block, and write
+    nothing: the memory is the renderer's.
 
     Args:
         render_var: One of ``frame.render_vars``. Keep the step's result alive until the block has begun.
@@ -47,6 +49,7 @@ def map_render_var_for_warp_reads(
         DeviceMismatchError: The output was drawn on another GPU.
         TypeError: ``dtype`` does not fit the output.
         ValueError: The output has several tensors, and ``tensor`` names none of them.
+        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
         RuntimeError: The device is capturing a graph.
 
     Example:
@@ -56,7 +59,7 @@ def map_render_var_for_warp_reads(
         ...         split_tiles(tiled, out)
     """
     adapter = adapt(device)
-    entered = adapter.begin_hand_off()
+    entered, torch_stream = begin_ordered_call(adapter)
     require_method(render_var, "map", "one of frame.render_vars")
     if dtype is not None:
         element(dtype)
@@ -74,7 +77,9 @@ def map_render_var_for_warp_reads(
     arrays: list[wp.array] = []
 
     def release() -> None:
-        stream = ovrtx_api.unmap(mapping, adapter, entered) if hasattr(mapping, "unmap") else None
+        adapter.current_stream_after(entered)
+        rejoin_torch(adapter, torch_stream, for_fence=True)
+        stream = ovrtx_api.unmap(mapping, adapter) if hasattr(mapping, "unmap") else None
         for array in arrays:  # ovrtx uses the stream only when the last view dies
             if isinstance(lease := owner_of(array), Lease):
                 lease.stream = stream
@@ -86,6 +91,7 @@ def map_render_var_for_warp_reads(
         for source in _select(mapping, tensor):
             arrays.append(import_tensor(source, adapter, dtype, "the render output", _DRAWN_ELSEWHERE))
             require_32_bit_strides(arrays[-1], "the render output")
+        join_torch(adapter, torch_stream)
         yield arrays[0] if tensor is None or isinstance(tensor, str) else tuple(arrays)
     except BaseException as error:
         clean_up_after(error, *steps)

@@ -8,14 +8,16 @@ from collections.abc import Iterator
 import warp as wp
 
 from ovrtx_device._core.device import adapt, is_warp_device
+from ovrtx_device._core.torch_order import stream_for
 
 
 @contextlib.contextmanager
 def on_torch_stream(device: wp.Device) -> Iterator[None]:
     """Make torch's current stream on ``device`` Warp's too, so that both libraries' work runs in program order.
 
-    The block comes after what Warp's stream had queued, and before what it gets next. Does not block. On the CPU it
-    does nothing. Put it outside the hand-offs.
+    This is for your own kernels: this library's calls are in program order with torch without it. The block comes
+    after what Warp's stream had queued, and before what it gets next. Does not block. On the CPU it does nothing. Put
+    it outside the hand-offs.
 
     Raises:
         TypeError: ``device`` has not been resolved.
@@ -40,13 +42,10 @@ def on_torch_stream(device: wp.Device) -> Iterator[None]:
     if handle == (before.cuda_stream or 0):
         yield
         return
-    # Never dropped: collecting a wrapper makes Warp forget the stream. Torch has a fixed pool of them.
-    wrappers = adapter.torch_streams
-    if handle not in wrappers:
-        wrappers[handle] = wp.Stream(adapter.device, cuda_stream=handle)
+    theirs = stream_for(adapter, handle)
     try:
-        with wp.ScopedStream(wrappers[handle], sync_enter=False):  # its own sync skips the default stream
+        with wp.ScopedStream(theirs, sync_enter=False):  # its own sync skips the default stream
             adapter.current_stream_after(before)
             yield
     finally:
-        adapter.current_stream_after(wrappers[handle])
+        adapter.current_stream_after(theirs)

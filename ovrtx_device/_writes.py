@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import Any
 
+import numpy as np
 import warp as wp
 
 from ovrtx_device._core import ovrtx_api
-from ovrtx_device._core.arrays import import_tensor
-from ovrtx_device._core.device import adapt, handle_of
+from ovrtx_device._core.arrays import import_tensor, size_of
+from ovrtx_device._core.device import DeviceAdapter, adapt, handle_of
 from ovrtx_device._core.errors import clean_up_after, require_method
+from ovrtx_device._core.interrupts import with_block
 from ovrtx_device._core.lifetimes import keep_alive_until_done
+from ovrtx_device._core.published import Published, published_through
 from ovrtx_device._core.ring_binding import RingBinding, ring_of
+from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, make_torch_wait, rejoin_torch, wait_for_torch
+from ovrtx_device._core.warp_internals import has_open_capture
 
 _A_BINDING = "an ovrtx binding, a BufferedBinding or the result of StageWriter.bind"
 _MAPPED_ELSEWHERE = "Create the renderer with renderer_config(self.warp_device), which sets active_cuda_gpus."
 
 
-@contextlib.contextmanager
-def map_attribute_for_warp_writes(binding: Any, device: wp.Device, dtype: Any = None) -> Iterator[wp.array]:
-    """Yield an array on ``device`` to fill with an attribute's values, and publish it when the block ends.
+@with_block
+def map_attribute_for_warp_writes(
+    binding: Any, device: wp.Device, dtype: Any = None
+) -> Generator[wp.array, None, None]:
+    """Yield an attribute's current values as an array on ``device``, and publish the array when the block ends.
+
+    Change as much of it as you like, and do not use it after the block. A block that raises changes nothing. ovrtx
+    cannot tell us what it holds, so until something is published through an ovrtx binding, write every element.
 
     The consumer waits for the stream that is current at the end of the block, and for the one that was current at
-    its start. Work on any other stream must be joined first: put ``wp.ScopedStream`` outside the block, or give it
-    ``sync_exit=True``. Write every element, and do not use the array after the block.
+    its start. Both moments are in program order with torch's current stream. Work on any other stream must be joined
+    first: put ``wp.ScopedStream`` outside the block, or give it ``sync_exit=True``.
 
-    A raw ovrtx binding blocks at the end, and publishes even if the block raises, because ovrtx cannot discard a
-    mapping. A ``BufferedBinding`` or a stage binding does neither, and has ``discard()``.
+    A raw ovrtx binding blocks at the end. A stage binding blocks at the start if it has to read the values from the
+    stage, as in its first block. A ``BufferedBinding`` and a stage binding have ``discard()``.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
@@ -40,7 +49,9 @@ def map_attribute_for_warp_writes(binding: Any, device: wp.Device, dtype: Any = 
         TypeError: ``dtype`` does not fit the binding, or a raw binding is of an array attribute.
         BusyError: One of our bindings is mapped already.
         ClosedError: One of our bindings is closed.
-        RuntimeError: The device is capturing a graph, or an earlier write from this buffer failed.
+        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
+        RuntimeError: The device is capturing a graph, an earlier write from this buffer failed, or the block left
+            values unwritten that the stage cannot read before the next commit.
 
     Example:
         >>> import ovstage, warp as wp
@@ -55,9 +66,9 @@ def map_attribute_for_warp_writes(binding: Any, device: wp.Device, dtype: Any = 
         1
     """
     adapter = adapt(device)
-    entered = adapter.begin_hand_off()
+    entered, torch_stream = begin_ordered_call(adapter)
     if isinstance(binding, RingBinding):
-        yield from ring_of(binding).fill(adapter, dtype)
+        yield from ring_of(binding).fill(adapter, dtype, torch_stream)
         return
 
     # Every unmap commits, so all that can be checked is checked before there is a mapping.
@@ -69,32 +80,65 @@ def map_attribute_for_warp_writes(binding: Any, device: wp.Device, dtype: Any = 
         )
     if dtype is not None:
         ovrtx_api.require_fits(binding, dtype)
+    published = published_through(binding, adapter)
     if entered is None:
         mapping = binding.map(device=ovrtx_api.memory_kind(cuda=False))
     else:
         mapping = binding.map(device=ovrtx_api.memory_kind(cuda=True), device_id=device.ordinal)
+    array = None
+
+    def end(has_raised: bool) -> None:
+        try:
+            stream = adapter.current_stream_after(entered)
+            is_copied = published is not None and _is_one_run(array) and not has_open_capture(adapter.memory)
+            rejoin_torch(adapter, torch_stream, for_fence=not is_copied)
+            if published is not None and array is not None and is_copied:
+                published.stream = stream
+                if has_raised:  # ovrtx cannot cancel a mapping
+                    published.restore(adapter, array)
+                else:
+                    published.keep_copy(adapter, [_run_of(array)])
+        finally:
+            ovrtx_api.unmap(mapping, adapter)
+
     try:
-        yield import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
+        array = import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
+        if published is not None and _is_one_run(array):  # ovrtx leaves a new mapping's contents undefined
+            published.is_kept_for_mappings = True
+            published.follow(adapter)
+            published.restore(adapter, array)
+        join_torch(adapter, torch_stream)
+        yield array
     except BaseException as error:
-        clean_up_after(error, lambda: ovrtx_api.unmap(mapping, adapter, entered))
+        clean_up_after(error, lambda: end(has_raised=True))
         raise
-    ovrtx_api.unmap(mapping, adapter, entered)
+    end(has_raised=False)
+
+
+def _is_one_run(array: Any) -> bool:
+    """Only a test's stand-in is not."""
+    return type(array) is wp.array and array.is_contiguous
+
+
+def _run_of(array: wp.array) -> tuple[int, int]:
+    """The address of a contiguous array, and its number of bytes."""
+    return array.ptr or 0, array.size * size_of(array.dtype)
 
 
 def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wait: bool = True) -> None:
-    """Publish arrays that you own, on ``device``, behind the stream that is current now.
+    """Publish arrays that you own, on ``device``, behind Warp's and torch's current streams.
 
-    When this returns you may drop the arrays, or refill them on that stream or on one ordered behind it. They stay
-    referenced until a later write or ``close`` finds that the stream has passed them.
+    When this returns you may drop the arrays, or refill them on either stream or on one ordered behind it. They stay
+    referenced until a later write or ``close`` finds that the stream has passed them. A binding that has buffers, or
+    has been mapped, keeps a copy for its next block to start with.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
         data: A contiguous Warp array or DLPack tensor. For an array attribute, a list with one for each prim; our
             own bindings also take all the prims' values as one flat array, which is faster.
         device: The resolved Warp device.
-        wait: ``True`` makes no copy, and blocks until the consumer has taken the write. ``False``, for our own
-            bindings, copies the data into the binding's next buffer on the current stream, and blocks only as
-            mapping that binding would.
+        wait: ``True`` gives the consumer your arrays, and blocks until it has taken the write. ``False``, for our own
+            bindings, gives it a copy that is made on the current stream, and blocks only as mapping the binding would.
 
     Raises:
         DeviceMismatchError: The data is on another device.
@@ -102,6 +146,7 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
         ValueError: The data is not contiguous, or has the wrong length.
         BusyError: One of our bindings is mapped.
         ClosedError: One of our bindings is closed.
+        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
         RuntimeError: The device is capturing a graph, or the write failed.
 
     Example:
@@ -117,7 +162,7 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
         1
     """
     adapter = adapt(device)
-    stream = adapter.begin_hand_off()
+    stream, _ = begin_ordered_call(adapter)
     if isinstance(binding, RingBinding):
         ring = ring_of(binding)
         (ring.write_in_place if wait else ring.write_copy)(data, adapter, stream)
@@ -127,8 +172,22 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
     if not wait:
         raise TypeError("wait=False needs a buffer to copy into. Wrap the binding in a BufferedBinding.")
     data = ovrtx_api.checked_for_write(binding, data, adapter)
+    torch_stream = wait_for_torch(adapter, for_fence=True)
+    published = published_through(binding, adapter, create=False)
     try:
         with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
             binding.write(data, **ovrtx_api.write_options(handle_of(stream)))
+        if published is not None and (published.users or published.is_kept_for_mappings):
+            _keep_written(adapter, published, data)
     finally:
-        keep_alive_until_done(adapter, stream, data)
+        keep_alive_until_done(adapter, stream, (data, published))
+        make_torch_wait(adapter, torch_stream)
+
+
+def _keep_written(adapter: DeviceAdapter, published: Published, data: Any) -> None:
+    is_array = isinstance(data, list)
+    arrays = [import_tensor(item, adapter, None, "the data") for item in (data if is_array else [data])]
+    published.follow(adapter)
+    if all(isinstance(array, wp.array) for array in arrays):
+        sizes = np.array([len(array) for array in arrays], np.int64) if is_array else None
+        published.keep_copy(adapter, [_run_of(array) for array in arrays], sizes)

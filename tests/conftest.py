@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from ovrtx_device.oom import _recorder
 from ovrtx_device.stage import stage_config
+from tests.support import remove_the_join_with_torch
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
@@ -25,6 +26,13 @@ def no_failure_yet():
     _recorder.PROCESS.reset()
     yield
     _recorder.PROCESS.reset()
+
+
+@pytest.fixture(autouse=True)
+def torch_only_where_it_is_asked_for(request, monkeypatch):
+    """Joining torch's stream orders more than a control expects, and would depend on which tests ran before."""
+    if not request.node.get_closest_marker("torch"):
+        remove_the_join_with_torch(monkeypatch)
 
 
 @pytest.fixture

@@ -1,12 +1,13 @@
 """Making a real GPU late on purpose, on streams that nothing waits for by default."""
 
 import contextlib
-from unittest import mock
 
+import pytest
 import warp as wp
 
 from ovrtx_device.testing._doubles.streams import non_blocking_stream
 from ovrtx_device.testing._ordering.watcher import running_watcher
+from tests.support import remove_the_join_with_torch
 
 __all__ = ["STREAMS", "delay", "non_blocking_stream", "racing_on_purpose"]
 
@@ -45,11 +46,15 @@ def delay(device, milliseconds=10):
 
 @contextlib.contextmanager
 def racing_on_purpose(races=True):
-    """A control on a real GPU. Under ``--check-gpus`` it must give a finding, and its findings do not fail the test."""
+    """A control on a real GPU. Under ``--check-gpus`` it must give a finding, and its findings do not fail the test.
+
+    The library does not join torch's stream here, since two streams that each join it are in order.
+    """
     watcher, findings = running_watcher(), []
-    if watcher is None or not races:
+    with pytest.MonkeyPatch.context() as patches:
+        if races:
+            remove_the_join_with_torch(patches)
+        if races and watcher is not None:
+            patches.setattr(watcher.tracker.findings, "listener", findings.append)
         yield
-        return
-    with mock.patch.object(watcher.tracker.findings, "listener", findings.append):
-        yield
-    assert findings, "The checker missed this control's race."
+    assert findings or watcher is None or not races, "The checker missed this control's race."

@@ -117,5 +117,10 @@ def remove_the_fence_between_streams(monkeypatch):
     )
 
 
+def remove_the_join_with_torch(monkeypatch):
+    """For a control: the library takes torch to be absent. Two streams that each join torch's would be in order."""
+    monkeypatch.setattr("ovrtx_device._core.torch_order.current_handle", lambda ordinal: None)
+
+
 def nothing(*arrays):
     pass

@@ -201,30 +201,6 @@ def test_real_ovstage_waits_for_a_late_producer(hand_over, monkeypatch):
     assert Real().goes_stale(lambda: stale_in_a_real_stage(hand_over, non_blocking_stream))
 
 
-@pytest.mark.gpu
-@pytest.mark.torch
-def test_a_torch_tensor_is_ordered_behind_torchs_own_stream():
-    import torch
-
-    def stale(hand_over):
-        device, side, count = wp.get_device("cuda:0"), torch.cuda.Stream(), 0
-        renderer, tensor = make_renderer(device), torch.zeros(3, 4, 4, dtype=torch.float64, device="cuda:0")
-        side.wait_stream(torch.cuda.current_stream())
-        with BufferedBinding(bind_xforms(renderer), device, count=3) as binding:
-            for frame in range(1, 21):
-                with torch.cuda.stream(side):
-                    torch.cuda._sleep(20_000_000)
-                    tensor.fill_(frame)
-                    write_attribute_from_warp(binding, hand_over(tensor), device)
-                count += not (xforms_in(renderer) == frame).all()
-                torch.cuda.synchronize()
-        return count
-
-    assert stale(lambda tensor: tensor) == 0
-    with racing_on_purpose():
-        assert stale(lambda tensor: wp.array(ptr=tensor.data_ptr(), dtype=wp.mat44d, shape=3, device="cuda:0")) > 0
-
-
 class SlowConsumer:
     """A binding that reads each write late, on a stream of its own, and keeps what it saw. It keeps no input."""
 

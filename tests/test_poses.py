@@ -8,7 +8,13 @@ import warp as wp
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovrtx_device import DeviceMismatchError, poses_to_matrices
+from ovrtx_device import (
+    DeviceMismatchError,
+    map_attribute_for_warp_writes,
+    poses_to_matrices,
+    write_attribute_from_warp,
+)
+from ovrtx_device._core.device import adapt
 from ovrtx_device._core.warp_internals import owner_of
 
 
@@ -58,13 +64,41 @@ def test_every_form_agrees_with_numpy(form, scalars, scale_shape, index_type, ou
     np.testing.assert_allclose(out.numpy().reshape(-1, 4, 4), expected(poses[indices], scales), rtol=0, atol=1e-12)
 
 
-@pytest.mark.parametrize("index", [-1, 2, 2**31 - 1, 2**32, 2**32 + 1, -(2**32)])
-def test_an_index_out_of_range_reads_nothing_and_shows(index, device):
-    poses, out = wp.zeros(3, wp.transform)[:2], wp.zeros(2, wp.mat44d)
+@pytest.mark.parametrize("index", [-1, -2, 2, 2**31 - 1, 2**32, 2**32 + 1, 2**32 - 1, -(2**32)])
+def test_an_index_out_of_range_leaves_its_matrix_and_the_next_hand_off_raises_once(index, device, raw):
+    poses, out = wp.zeros(3, wp.transform)[:2], wp.full(2, 7.0, wp.mat44d)
     indices = wp.array(np.array([1, index], np.int32 if abs(index) < 2**31 else np.int64))
     poses_to_matrices(poses, out, indices=indices)
     assert np.array_equal(out.numpy()[0], np.eye(4))  # a quaternion of zeros is no rotation
-    assert np.isnan(out.numpy()[1]).all()
+    assert (out.numpy()[1] == 7).all()
+    if index != -1:
+        with pytest.raises(IndexError, match=f"the index {index}, which no pose has"):
+            write_attribute_from_warp(raw, out, device)
+    write_attribute_from_warp(raw, out, device)
+    raw.write.assert_called_once()
+
+
+def test_an_index_that_goes_wrong_in_a_replay_is_reported_too(device, raw):
+    poses, out, indices = wp.zeros(1, wp.transform), wp.zeros(1, wp.mat44d), wp.zeros(1, int)
+    poses_to_matrices(poses, out)
+    adapt(device).bad_index, adapt(device).recorded_launches = None, {}  # as in a new process
+    with wp.ScopedCapture(device) as capture:
+        poses_to_matrices(poses, out, indices=indices)
+    indices.fill_(5)
+    wp.capture_launch(capture.graph)
+    wp.synchronize_device(device)
+    with pytest.raises(IndexError, match="the index 5"), map_attribute_for_warp_writes(raw, device):
+        pass
+    raw.map.assert_not_called()
+
+
+@pytest.mark.torch
+def test_matrices_in_a_torch_tensor_get_a_new_version(device):
+    import torch
+
+    out = torch.zeros((1, 4, 4), dtype=torch.float64, device=str(device))
+    poses_to_matrices(wp.zeros(1, wp.transform), out)
+    assert out._version == 1
 
 
 def test_it_can_be_captured_before_it_has_ever_run_on_these_arrays(device):

@@ -18,6 +18,7 @@ import warp as wp
 
 from ovrtx_device._core.device import DeviceAdapter, adapt, handle_of
 from ovrtx_device._core.dlpack_types import CPU, CUDA, MANAGED, PINNED
+from ovrtx_device._core.torch_order import is_tensor
 from ovrtx_device._core.warp_internals import copy_at, has_open_capture, scalar_type_of, set_owner, shape_of
 
 # (DLPack type code, bits)
@@ -60,8 +61,9 @@ def import_tensor(
 ) -> wp.array:
     """View ``source`` as a Warp array of ``dtype`` (``None``: as it is), checked to be on any ``adapter``'s device.
 
-    Never copies or blocks. The tensor's producer is asked to order its own work before Warp's current stream. The
-    result's ``strides`` are the true ones, even if they are too long for a kernel: see ``require_32_bit_strides``.
+    Never copies or blocks. The tensor's producer is asked to order its own work before Warp's current stream, unless
+    it is torch, whose stream the caller joins. The result's ``strides`` are the true ones, even if they are too long
+    for a kernel: see ``require_32_bit_strides``.
     """
     if isinstance(source, wp.array):
         if adapter is not None and source.device is not adapter.device:
@@ -76,10 +78,9 @@ def import_tensor(
         adapter.require_same(found.device, what, fix)
     if found.is_cuda:
         with found.made_current():  # torch refuses to export a tensor whose GPU is not the current one
-            # -1 asks for no ordering, since a capturing stream cannot wait for work outside its capture.
-            capsule = source.__dlpack__(
-                stream=-1 if has_open_capture(found.device) else handle_of(found.current_stream())
-            )
+            # -1 asks for no ordering. A capturing stream cannot wait for work outside its capture.
+            needs_no_order = is_tensor(source) or has_open_capture(found.device)
+            capsule = source.__dlpack__(stream=-1 if needs_no_order else handle_of(found.current_stream()))
     elif not is_read_only(source):
         capsule = source.__dlpack__()
     elif writable:

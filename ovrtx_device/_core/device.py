@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import threading
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import warp as wp
 
 from ovrtx_device._core.errors import DeviceMismatchError
-from ovrtx_device._core.warp_internals import context_guard
+from ovrtx_device._core.warp_internals import context_guard, copy_bytes
 
 _NO_SCOPE = contextlib.nullcontext()
 _adapters: dict[int, DeviceAdapter] = {}  # by id, because a Warp device cannot be hashed
@@ -29,12 +30,17 @@ class DeviceAdapter:
         self.memory = device
         """Where to allocate."""
         self.is_cuda = bool(getattr(device, "is_cuda", getattr(device, "ordinal", 0) != -1))
+        self.has_real_streams = self.is_cuda and is_warp_device(device)
         self._is_only_gpu = is_warp_device(device) and wp.get_cuda_device_count() == 1
         self.is_released = False
         """Whether the device is gone, so that there is nothing left to wait for."""
         self.array_templates: dict[object, wp.array] = {}
         self.recorded_launches: dict[object, wp.Launch | None] = {}
         self.torch_streams: dict[int, wp.Stream] = {}
+        self.tensors_written: list[Any] | None = None
+        """During one of our captures, the torch tensors that our calls have written."""
+        self.bad_index: ctypes.c_int64 | None = None
+        """Host memory in which the pose kernel leaves an index that was out of range, plus one."""
         self.ring_arrays: weakref.WeakValueDictionary[int, wp.array] = weakref.WeakValueDictionary()
         """By id, the arrays that our bindings yield. Unlike a raw mapping's, their addresses come back."""
         self.lock = threading.RLock()  # for the three that follow, which belong to `lifetimes`
@@ -52,11 +58,23 @@ class DeviceAdapter:
     def begin_hand_off(self) -> wp.Stream | None:
         """Check that a hand-off may happen now, and return the current stream."""
         if self.is_capturing:
-            raise RuntimeError(
-                f"This call must be made outside a graph capture, and {self.device} is capturing. ovrtx and ovstage "
-                "calls cannot be captured: capture only the Warp work (ovrtx_device.graphs does), then hand over."
-            )
+            self.refuse_during_capture()
         return self.device.stream if self.is_cuda else None
+
+    def refuse_during_capture(self) -> NoReturn:
+        raise RuntimeError(
+            f"This call must be made outside a graph capture, and {self.device} is capturing. ovrtx and ovstage "
+            "calls cannot be captured: capture only the Warp work (ovrtx_device.graphs does), then hand over."
+        )
+
+    def raise_bad_index(self) -> None:
+        """Raise, once, what a pose kernel that has run has reported. Does not block."""
+        if self.bad_index:
+            index, self.bad_index.value = self.bad_index.value - 1, 0
+            raise IndexError(
+                f"An earlier poses_to_matrices on {self.device} was given the index {index}, which no pose has, and "
+                "left that matrix as it was. Correct its indices=, or use -1 for a matrix that has no body."
+            )
 
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
         """A scope for calls into other libraries, which may take the thread's current GPU for ours."""
@@ -72,9 +90,24 @@ class DeviceAdapter:
         """The current stream, first made to wait for ``earlier`` if that is another one. Does not block."""
         stream = self.current_stream()
         if stream is not earlier and stream is not None and earlier is not None:
-            with context_guard(self.device):  # either may be the default stream
-                stream.wait_stream(earlier)
+            self.make_wait(stream, earlier)
         return stream
+
+    def make_wait(self, stream: wp.Stream, earlier: wp.Stream) -> None:
+        """Order what ``stream`` gets next behind what ``earlier`` has now. Does not block."""
+        if stream.cuda_stream and earlier.cuda_stream:
+            stream.wait_stream(earlier)
+        else:
+            with context_guard(self.device):
+                stream.wait_stream(earlier)
+
+    def copy(self, target: wp.array, offset: int, source: int, count: int) -> None:
+        """Copy bytes from an address into ``target``, on the current stream. The thread's current GPU stays."""
+        if self._is_only_gpu:
+            copy_bytes(target, offset, source, count)
+        else:
+            with self.made_current():
+                copy_bytes(target, offset, source, count)
 
     def wait_for_stream(self, stream: wp.Stream | None) -> None:
         """Block until the work queued on ``stream`` is done."""
@@ -116,6 +149,9 @@ class _StandInAdapter(DeviceAdapter):
     @property
     def is_capturing(self) -> bool:
         return False
+
+    def raise_bad_index(self) -> None:
+        adapt(self.memory).raise_bad_index()
 
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
         return _NO_SCOPE

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -14,6 +15,7 @@ import warp as wp
 from ovrtx_device._core.device import DeviceAdapter
 from ovrtx_device._core.errors import run_all
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.warp_internals import end_open_captures
 
 
 class OperationOwner(Protocol):
@@ -29,6 +31,7 @@ class _Postponement:
 
 
 _finalizers: weakref.WeakSet[_Finalizer] = weakref.WeakSet()
+_is_exiting = False
 
 
 def keep_alive_until_done(adapter: DeviceAdapter, stream: wp.Stream | None, things: object) -> None:
@@ -45,19 +48,20 @@ def keep_alive_until_done(adapter: DeviceAdapter, stream: wp.Stream | None, thin
 
 def run_postponed_clean_ups(adapter: DeviceAdapter) -> None:
     """Run the clean-ups that a capture put off, and release objects whose work has finished. Not during a capture."""
-    adapter.postponements.clear()
+    adapter.postponements = []  # what is postponed again goes into the new list
     with adapter.lock:
         _release_finished(adapter)
 
 
 def clean_up_when_dropped(
-    owner: object, adapter: DeviceAdapter, clean_up: Callable[[], object]
+    owner: object, adapter: DeviceAdapter, clean_up: Callable[[], object], lock: threading.RLock | None = None
 ) -> Callable[[], object]:
     """Run ``clean_up`` when ``owner`` is collected or Python exits, and return a function that cancels that.
 
-    The collector can strike during a capture, which any wait would spoil. The clean-up is then postponed.
+    The collector can strike during a capture, which any wait would spoil. It can also strike while another thread has
+    the ``lock`` that the clean-up needs, and waits for one that this thread has. The clean-up is then postponed.
     """
-    finalizer = _Finalizer(owner, _run_outside_capture, adapter, clean_up)
+    finalizer = _Finalizer(owner, _run_or_postpone, adapter, clean_up, lock or threading.RLock())
     _finalizers.add(finalizer)
     atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
     atexit.register(_finalize_all)
@@ -101,14 +105,22 @@ def _release_finished(adapter: DeviceAdapter) -> wp.Event | None:
 
 
 def _finalize_all() -> None:
+    global _is_exiting
+    _is_exiting = True
     run_all(list(_finalizers))
 
 
-def _run_outside_capture(adapter: DeviceAdapter, clean_up: Callable[[], object]) -> None:
+def _run_or_postpone(adapter: DeviceAdapter, clean_up: Callable[[], object], lock: threading.RLock) -> None:
     if adapter.is_released:
         return
-    if adapter.is_capturing:
-        adapter.postponements.append(postponement := _Postponement())
-        clean_up_when_dropped(postponement, adapter, clean_up)
-    else:
+    if _is_exiting:  # there is no later time
+        end_open_captures(adapter.memory)
         clean_up()
+    elif not adapter.is_capturing and lock.acquire(blocking=False):
+        try:
+            clean_up()
+        finally:
+            lock.release()
+    else:
+        adapter.postponements.append(postponement := _Postponement())
+        clean_up_when_dropped(postponement, adapter, clean_up, lock)

@@ -17,11 +17,17 @@ class PendingOperation:
 
     __slots__ = ("_error", "_interrupted", "_lock", "_operation", "_waited")
 
-    def __init__(self, operation: Any) -> None:
+    def __init__(self, operation: Any, lock: threading.RLock | None = None) -> None:
+        """``lock`` is held during the wait."""
         self._operation = operation  # kept after the wait too: an ovrtx operation owns its inputs
         self._waited = self._interrupted = False
         self._error: Exception | None = None
-        self._lock = threading.RLock()
+        self._lock = lock or threading.RLock()
+
+    @property
+    def has_run(self) -> bool:
+        """Whether a wait has shown that it has."""
+        return self._waited
 
     def wait_without_raising(self) -> None:
         """Block until the operation has run, and keep any failure for ``wait``."""

@@ -131,9 +131,9 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
     return items if listed else items[0]
 
 
-def unmap(mapping: Any, adapter: DeviceAdapter, entered: wp.Stream | None) -> wp.Stream | None:
-    """End a mapping behind the current stream and the one it began on. Returns the stream that ovrtx was given."""
-    stream = adapter.current_stream_after(entered)
+def unmap(mapping: Any, adapter: DeviceAdapter) -> wp.Stream | None:
+    """End a mapping behind the current stream, and return that stream."""
+    stream = adapter.current_stream()
     if stream is None:
         mapping.unmap()
     else:

@@ -1,19 +1,25 @@
 """The one kernel from poses to matrices, and the checks of its arguments."""
 
-# mypy: disable-error-code="untyped-decorator"
+# mypy: disable-error-code="untyped-decorator, empty-body"
 
+import ctypes
 import itertools
 from typing import Any
 
 import warp as wp
 
 from ovrtx_device._core.arrays import name_of, require_32_bit_strides, scalar_layout, size_of, view_as
-from ovrtx_device._core.warp_internals import set_owner
+from ovrtx_device._core.device import DeviceAdapter
+from ovrtx_device._core.warp_internals import new_pinned_integer, set_owner
 
 wp.set_module_options({"enable_backward": False})
 
 _FLOATS = (wp.float32, wp.float64)
 _INTEGERS = (wp.int32, wp.uint32, wp.int64, wp.uint64)
+
+
+@wp.func_native("*reinterpret_cast<volatile long long*>(address) = value;")
+def _report(address: wp.uint64, value: wp.int64) -> None: ...
 
 
 @wp.kernel
@@ -22,17 +28,20 @@ def _poses_to_matrices(
     orientations: wp.array2d[Any],
     scales: wp.array2d[Any],  # no columns for none, or one for all axes
     indices: wp.array2d[wp.int32],  # no columns for none, or two for the halves of 64 bits
+    bad_index: wp.uint64,  # the address of the adapter's
     out: wp.array[wp.mat44d],
 ) -> None:
     i = wp.tid()
-    pose = i
-    if indices.shape[1] > 0:
-        pose = indices[i, 0]
-    if indices.shape[1] > 1 and indices[i, 1] != 0:
-        pose = -1
-    if pose < 0 or pose >= positions.shape[0]:
-        out[i] = wp.mat44d(wp.float64(wp.nan))
+    index = wp.int64(i)
+    if indices.shape[1] == 1:
+        index = wp.int64(indices[i, 0])
+    if indices.shape[1] == 2:
+        index = (wp.int64(indices[i, 1]) << wp.int64(32)) | wp.int64(wp.uint32(indices[i, 0]))
+    if index < wp.int64(0) or index >= wp.int64(positions.shape[0]):
+        if index != wp.int64(-1):
+            _report(bad_index, index + wp.int64(1))
         return
+    pose = int(index)
 
     rotation = wp.quatd()
     for axis in range(4):
@@ -55,13 +64,13 @@ def _poses_to_matrices(
 _KERNELS = {
     (pose, scale): wp.overload(
         _poses_to_matrices,
-        [wp.array2d[pose], wp.array2d[pose], wp.array2d[scale], wp.array2d[wp.int32], wp.array[wp.mat44d]],
+        [wp.array2d[pose], wp.array2d[pose], wp.array2d[scale], wp.array2d[wp.int32], wp.uint64, wp.array[wp.mat44d]],
     )
     for pose, scale in itertools.product(_FLOATS, _FLOATS)
 }
 
 
-def record(arrays: dict[str, wp.array], owning: bool) -> wp.Launch | None:
+def record(adapter: DeviceAdapter, arrays: dict[str, wp.array], owning: bool) -> wp.Launch | None:
     """Check the arguments, which are named as errors name them, and prepare their launch."""
     out = view_as(arrays["out"], wp.mat44d, "out")
     if out.ndim != 1:
@@ -82,6 +91,8 @@ def record(arrays: dict[str, wp.array], owning: bool) -> wp.Launch | None:
         table = _table(arrays, "indices", _INTEGERS, (1,), len(out), "matrix of out")
         shape, strides = (len(out), size_of(table.dtype) // 4), (table.strides[0], 4)
         indices = wp.array(ptr=table.ptr, dtype=wp.int32, shape=shape, strides=strides, device=out.device)
+        if adapter.bad_index is None:
+            adapter.bad_index = new_pinned_integer(out.device)
     elif len(positions) != len(out):
         raise ValueError(
             f"Expected one pose for each of the {len(out)} matrices of out, found {len(positions)}. "
@@ -94,7 +105,8 @@ def record(arrays: dict[str, wp.array], owning: bool) -> wp.Launch | None:
     for view in views:
         set_owner(view, arrays if owning else None)
     kernel = _KERNELS[positions.dtype, scales.dtype]
-    return wp.launch(kernel, len(out), views[:-1], views[-1:], device=out.device, record_cmd=True)
+    bad_index = wp.uint64(0 if adapter.bad_index is None else ctypes.addressof(adapter.bad_index))
+    return wp.launch(kernel, len(out), [*views[:-1], bad_index], views[-1:], device=out.device, record_cmd=True)
 
 
 def _table(

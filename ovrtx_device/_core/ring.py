@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import operator
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import warp as wp
 
 from ovrtx_device._core.arrays import size_of, view_as, view_of
@@ -22,36 +20,16 @@ from ovrtx_device._core.lifetimes import (
     run_postponed_clean_ups,
 )
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.published import Values
 from ovrtx_device._core.rows import MOST_VALUES, Location, Rows, whole_number
-from ovrtx_device._core.warp_internals import copy_bytes
-
-
-class Consumer(Protocol):
-    """Where a ring's buffers go: one attribute of some prims, in ovrtx or in ovstage."""
-
-    waits_for_events: bool
-    """Whether to fence a buffer with an event. A stream may have later work on it by the time that the write runs."""
-
-    def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
-        """What ``submit`` takes for this memory. ``previous`` is ``None``, or an earlier result to reuse."""
-
-    def submit(self, description: Any, stream: int | None, event: int | None) -> PendingOperation:
-        """Start a write behind a stream or an event. On the CPU there is neither."""
-
-    def release(self) -> None:
-        """Give back whatever the consumer owns. Every write has finished."""
-
-
-@dataclasses.dataclass
-class _Slot:
-    stream: wp.Stream | None  # all use of the memory so far is ordered before the end of this stream
-    memory: Any = None  # our buffer, or a caller's arrays while they are being written
-    arrays: dict[Any, wp.array] = dataclasses.field(default_factory=dict)  # what a block yields, by dtype
-    sources: list[Any] = dataclasses.field(default_factory=list)  # what our own last fill of the buffer read
-    event: wp.Event | None = None
-    description: Any = None
-    described: tuple[Rows, Location] | None = None
-    operation: PendingOperation | None = None
+from ovrtx_device._core.slots import Consumer, Slot, drain
+from ovrtx_device._core.torch_order import (
+    join_torch,
+    make_torch_wait,
+    rejoin_torch,
+    unordered_torch_stream,
+    wait_for_torch,
+)
 
 
 class Ring:
@@ -65,38 +43,44 @@ class Ring:
         self.adapter, self.rows, self.consumer = adapter, rows, consumer
         self.is_mapped = False
         self._lock = lock or threading.RLock()
-        self._slots = [_Slot(stream) for _ in range(count)]
+        self._slots = [Slot(stream) for _ in range(count)]
         self._turn = 0
-        self._callers = _Slot(None)  # the last write of a caller's own arrays
+        self._callers = Slot(None)  # the last write of a caller's own arrays
         self._is_discarded = self._is_closed = self.is_freed = False
-        drain = functools.partial(_drain, adapter, [*self._slots, self._callers])
-        self._cancel_clean_up = clean_up_when_dropped(self, adapter, drain)
+        clean_up = functools.partial(drain, adapter, [*self._slots, self._callers])
+        self._cancel_clean_up = clean_up_when_dropped(self, adapter, clean_up, self._lock)
         run_postponed_clean_ups(adapter)
         for slot in self._slots:  # last, so that running out of memory half way frees nothing that is being zeroed
             slot.memory = wp.zeros(rows.total, rows.dtype, adapter.memory)
         register_operation_owner(adapter, self)
+        consumer.published.users += 1
 
     def __str__(self) -> str:
         return f"{self.consumer} on {self.rows.count} prims, on {self.adapter.device}"
 
-    def fill(self, adapter: DeviceAdapter, dtype: Any) -> Iterator[wp.array]:
-        """A ``with`` block's generator. It yields the next buffer, and submits it unless the block raises."""
+    def fill(self, adapter: DeviceAdapter, dtype: Any, torch_stream: wp.Stream | None) -> Iterator[wp.array]:
+        """A ``with`` block's generator. It yields the current values, and submits them unless the block raises."""
         is_mine = False
         try:
             with self._lock:
-                slot, array = self._next_buffer(adapter, dtype)
+                slot, array = self._next_buffer(adapter, dtype, torch_stream)
                 self.is_mapped = is_mine = True
                 self._is_discarded = False
+                require_filled = self._copy_current_values(slot)
+                join_torch(self.adapter, torch_stream)
             try:
                 yield array
             except BaseException as error:
-                clean_up_after(error, lambda: self._end_fill(slot))
+                clean_up_after(error, lambda: self._end_fill(slot, torch_stream))
                 raise
             with self._lock:
                 self.is_mapped = is_mine = False
-                self._end_fill(slot)
+                self._end_fill(slot, torch_stream)
                 self._require_free(adapter)
                 if not self._is_discarded:
+                    if require_filled is not None:
+                        self.adapter.wait_for_stream(slot.stream)
+                        require_filled(slot.arrays[None].numpy())
                     self._publish(slot)
         finally:
             if is_mine:
@@ -129,41 +113,38 @@ class Ring:
         with self._lock:
             self._require_free(adapter)
             arrays, location = self.rows.locate(data, adapter)
-            slot = self._callers
-            _reclaim(slot)
+            slot, copy = self._callers, functools.partial(_gather, self.adapter, self.rows, location)
+            slot.reclaim()
+            torch_stream = wait_for_torch(self.adapter, for_fence=not self._slots)
             slot.memory, slot.stream = arrays, stream
             try:
-                if operation := self._hand_over(slot, location):
+                kept = self._fill_next(copy) if self._slots else None
+                if operation := self._hand_over(slot, location, kept):
                     operation.wait()
             finally:
                 if slot.operation is not None:
                     slot.operation.wait_without_raising()  # after Ctrl-C too, the arrays are the caller's again
                 keep_alive_until_done(self.adapter, stream, (arrays, slot.operation))
                 slot.memory = None
+                make_torch_wait(self.adapter, torch_stream)
 
     def write_copy(self, data: Any, adapter: DeviceAdapter, stream: wp.Stream | None) -> None:
         """Copy a caller's arrays into the next buffer on the current stream, and submit that."""
+
+        def copy(buffer: wp.array) -> None:
+            torch_stream = wait_for_torch(self.adapter)
+            _gather(self.adapter, self.rows, location, buffer)
+            make_torch_wait(self.adapter, torch_stream)
+
         with self._lock:
             self._require_free(adapter)
             arrays, location = self.rows.locate(data, adapter)
-            self.write_from(arrays, functools.partial(_gather, self.rows, location))
+            self.write_from(arrays, copy)
 
     def write_from(self, sources: list[Any], fill: Callable[[wp.array], object]) -> None:
-        """Have ``fill`` queue work that reads ``sources`` and fills the next buffer, then submit that buffer.
-
-        It is a ``with`` block for our own code, which neither changes the stream nor begins a capture.
-        """
+        """Have ``fill`` queue work that reads ``sources`` and fills all of the next buffer, then submit that buffer."""
         with self._lock:
-            slot, array = self._next_buffer(self.adapter, None)
-            if len(sources) != len(slot.sources) or not all(map(operator.is_, sources, slot.sources)):
-                keep_alive_until_done(self.adapter, slot.stream, slot.sources)
-                slot.sources = sources
-            try:
-                self.is_mapped = True
-                fill(array)
-            finally:
-                self.is_mapped = False
-            self._publish(slot)
+            self._publish(self._fill_next(fill, sources))
 
     def pending_operations(self) -> list[PendingOperation]:
         return [slot.operation for slot in (*self._slots, self._callers) if slot.operation is not None]
@@ -173,15 +154,27 @@ class Ring:
             if not self.is_freed:
                 self.adapter.begin_hand_off()
                 self._is_closed = True
-                _drain(self.adapter, [*self._slots, self._callers], then=self._free)
+                drain(self.adapter, [*self._slots, self._callers], then=self._free)
+
+    def free_if_idle(self) -> None:
+        """Close a ring that nobody can write to any more, unless that would mean waiting for the GPU or a write."""
+        with self._lock:
+            if not self.is_freed and all(operation.has_run for operation in self.pending_operations()):
+                self._is_closed = True
+                for slot in self._slots:
+                    keep_alive_until_done(self.adapter, slot.stream, (slot.memory, slot.sources, self.consumer))
+                for slot in (*self._slots, self._callers):
+                    slot.operation = None  # the consumer raises its failure
+                self._free()
 
     def _free(self) -> None:
         if not self.pending_operations():  # otherwise Ctrl-C cut a wait short, and the next close takes it up
             self._cancel_clean_up()
             for slot in self._slots:
                 self._forget_arrays(slot)
-            self._slots, self._callers, self.is_freed = [], _Slot(None), True
-            run_all([self.consumer.release, functools.partial(run_postponed_clean_ups, self.adapter)])
+            self._slots, self._callers, self.is_freed = [], Slot(None), True
+            postponed = functools.partial(run_postponed_clean_ups, self.adapter)
+            run_all([self.consumer.release, self.consumer.published.remove_user, postponed])
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -197,7 +190,7 @@ class Ring:
             fix = "Make the binding with the device that you write from."
             adapter.require_same(self.adapter.device, "the binding", fix)
 
-    def _next_buffer(self, adapter: DeviceAdapter, dtype: Any) -> tuple[_Slot, wp.array]:
+    def _next_buffer(self, adapter: DeviceAdapter, dtype: Any, torch_stream: wp.Stream | None) -> tuple[Slot, wp.array]:
         """Wait until the consumer is done with the next buffer, and order the current stream behind its last use."""
         self._require_free(adapter)
         if not self._slots:
@@ -206,17 +199,45 @@ class Ring:
                 "pass your own array to write_attribute_from_warp with wait=True."
             )
         slot = self._slots[self._turn]
-        _reclaim(slot)
+        slot.reclaim()
         slot.stream = self.adapter.current_stream_after(slot.stream)
+        published = self.consumer.published
+        if published.stream is not slot.stream:
+            published.follow(self.adapter)
+        if (values := published.values) is not None and values.memory is slot.memory:  # as in a ring of one
+            published.keep_copy(self.adapter, [(slot.memory.ptr or 0, values.byte_count)], values.sizes)
+        if torch_stream is not None and not torch_stream.cuda_stream:
+            self.consumer.catch_up()  # it copies on the default stream, which is about to wait for all of our work
         return slot, slot.arrays[dtype] if dtype in slot.arrays else self._new_array(slot, dtype)
 
-    def _publish(self, slot: _Slot) -> None:
+    def _copy_current_values(self, slot: Slot) -> Callable[[Any], None] | None:
+        """Returns the check to make at the end of the block, if some of the values are not known."""
+        published = self.consumer.published
+        host = self.consumer.read(self.rows) if published.is_stale else None
+        if host is not None:
+            published.upload(self.adapter, host)
+        published.copy_to(self.adapter, slot.arrays[None], self.rows)
+        return None if host is None else host.require_filled
+
+    def _fill_next(self, fill: Callable[[wp.array], object], sources: list[Any] | None = None) -> Slot:
+        """A ``with`` block for our own code, which neither changes the stream nor begins a capture."""
+        slot, array = self._next_buffer(self.adapter, None, unordered_torch_stream(self.adapter))
+        if sources and (len(sources) != len(slot.sources) or not all(map(operator.is_, sources, slot.sources))):
+            keep_alive_until_done(self.adapter, slot.stream, slot.sources)
+            slot.sources = sources
+        try:
+            self.is_mapped = True
+            fill(array)
+        finally:
+            self.is_mapped = False
+        return slot
+
+    def _publish(self, slot: Slot) -> None:
         if self.consumer.waits_for_events:
             slot.event = self.adapter.record_event(slot.stream, slot.event)
-        self._hand_over(slot, slot.memory.ptr or 0)
-        self._turn = (self._turn + 1) % len(self._slots)
+        self._hand_over(slot, slot.memory.ptr or 0, slot)
 
-    def _new_array(self, slot: _Slot, dtype: Any) -> wp.array:
+    def _new_array(self, slot: Slot, dtype: Any) -> wp.array:
         """Make the array that this slot yields from now on for ``dtype``. The buffer grows if it is too short."""
         total = self.rows.total
         if total > slot.memory.size:
@@ -231,25 +252,26 @@ class Ring:
         self.adapter.ring_arrays.update({id(array): array for array in slot.arrays.values()})
         return slot.arrays[dtype]
 
-    def _forget_arrays(self, slot: _Slot) -> None:
+    def _forget_arrays(self, slot: Slot) -> None:
         for array in slot.arrays.values():
             self.adapter.ring_arrays.pop(id(array), None)
         slot.arrays = {}
 
-    def _end_fill(self, slot: _Slot) -> None:
+    def _end_fill(self, slot: Slot, torch_stream: wp.Stream | None) -> None:
         with self._lock:
             self.adapter.begin_hand_off()
-            slot.stream = self.adapter.current_stream_after(slot.stream)
+            slot.stream = self.consumer.published.stream = self.adapter.current_stream_after(slot.stream)
+            rejoin_torch(self.adapter, torch_stream, for_fence=not self.consumer.waits_for_events)
             if self._is_closed:  # inside the block, so the buffer is freed as soon as the caller drops it
                 self.adapter.wait_for_stream(slot.stream)
 
-    def _hand_over(self, slot: _Slot, location: Location) -> PendingOperation | None:
+    def _hand_over(self, slot: Slot, location: Location, kept: Slot | None) -> PendingOperation | None:
+        """Submit the values at ``location``. ``kept`` is the buffer of ours that holds them too, if there is one."""
         if not self.rows.count:
             return None
-        if not _is_described(slot, self.rows, location):
-            slot.described = None  # until the description, which may be changed in place, is whole again
-            slot.description = self.consumer.describe(self.rows, location, slot.description)
-            slot.described = (self.rows, location)
+        values = None if kept is None else Values(kept.memory, self.rows.byte_count, self.rows.sizes)
+        turn = (self._turn + 1) % (len(self._slots) or 1)
+        slot.describe(self.consumer, self.rows, location)
         try:
             return self._submit(slot)
         except (KeyboardInterrupt, SystemExit) as error:
@@ -257,45 +279,23 @@ class Ring:
             if slot.operation is None:
                 clean_up_after(error, lambda: self._submit(slot).wait())
             raise
+        finally:
+            if slot.operation is not None:
+                self.consumer.published.values, self.consumer.published.is_stale, self._turn = values, False, turn
 
-    def _submit(self, slot: _Slot) -> PendingOperation:
+    def _submit(self, slot: Slot) -> PendingOperation:
         fence = (handle_of(slot.stream), None) if slot.event is None else (None, slot.event.cuda_event)
         with self.adapter.made_current():
             slot.operation = self.consumer.submit(slot.description, *fence)
         return slot.operation
 
 
-def _gather(rows: Rows, location: Location, buffer: wp.array) -> None:
+def _gather(adapter: DeviceAdapter, rows: Rows, location: Location, buffer: wp.array) -> None:
     """Copy the values at ``location`` into ``buffer``, one prim after the other."""
-    step = size_of(rows.dtype)
     if isinstance(location, int):
-        copy_bytes(buffer, 0, location, rows.total * step)
+        adapter.copy(buffer, 0, location, rows.byte_count)
         return
+    step = size_of(rows.dtype)
     assert rows.sizes is not None
     for offset, address, size in zip(rows.offsets.tolist(), location.tolist(), rows.sizes.tolist(), strict=True):
-        copy_bytes(buffer, offset, address, size * step)
-
-
-def _is_described(slot: _Slot, rows: Rows, location: Location) -> bool:
-    if slot.described is None or slot.described[0] is not rows or type(slot.described[1]) is not type(location):
-        return False
-    return bool(slot.described[1] == location if isinstance(location, int) else np.all(slot.described[1] == location))
-
-
-def _reclaim(slot: _Slot) -> None:
-    """Wait until the consumer has taken the slot's last write, and raise if that failed."""
-    if (operation := slot.operation) is not None:
-        operation.wait_without_raising()
-        slot.operation = None
-        operation.wait()
-
-
-def _drain(adapter: DeviceAdapter, slots: list[_Slot], then: Callable[[], None] = lambda: None) -> None:
-    """Wait for each write, even if some failed, and for the streams. ``then`` runs only if the streams are done."""
-
-    def wait_for_streams() -> None:
-        for stream in {id(slot.stream): slot.stream for slot in slots}.values():
-            adapter.wait_for_stream(stream)
-        then()
-
-    run_all([*(functools.partial(_reclaim, slot) for slot in slots), wait_for_streams])
+        adapter.copy(buffer, offset, address, size * step)

@@ -29,11 +29,12 @@ class RingBinding:
     def resize(self, sizes: Iterable[int]) -> None:
         """Give each prim's array a new length, from the next write on. The prims stay, and nothing is published.
 
-        A buffer that is too short grows when it is next mapped, on the stream that is current then. None shrinks.
-        Blocks only to read ``sizes`` if they are on the GPU.
+        The next block starts with as many of each prim's published values as fit, followed by zeros. A buffer that is
+        too short grows when it is next mapped, on the stream that is current then. None shrinks. Blocks only to read
+        ``sizes`` if they are on the GPU.
 
         Raises:
-            TypeError: The attribute is not an array attribute.
+            TypeError: The attribute is not an array attribute, or ``sizes`` is a set.
             ValueError: There is not one length for each prim. The old lengths stay.
             BusyError: The binding is mapped.
             ClosedError: The binding is closed.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import are_alike, element, import_tensor, name_of, require_contiguous, size_of
 from ovrtx_device._core.device import DeviceAdapter
-from ovrtx_device._core.errors import warn_caller
+from ovrtx_device._core.torch_order import to_numpy
 
 MOST_VALUES = 2**31 - 1  # the longest Warp array
 
@@ -40,6 +40,7 @@ class Rows:
                 f"A binding holds at most {MOST_VALUES} values, the longest Warp array, and these sizes add up to "
                 f"{self.total}. Split the prims over several bindings."
             )
+        self.byte_count = self.total * size_of(self.dtype)
 
     @functools.cached_property
     def offsets(self) -> NDArray[np.int64]:
@@ -98,7 +99,7 @@ def whole_number(value: Any, name: str, least: int = 0, most: int = MOST_VALUES)
 
 def _checked_sizes(sizes: Any) -> NDArray[np.int64]:
     if isinstance(sizes, wp.array):
-        sizes = sizes.numpy()
+        sizes = to_numpy(sizes)
     if not (isinstance(sizes, np.ndarray) and sizes.ndim == 1 and sizes.dtype.kind in "iu"):
         if hasattr(sizes, "tolist"):
             sizes = sizes.tolist()
@@ -106,8 +107,11 @@ def _checked_sizes(sizes: Any) -> NDArray[np.int64]:
             raise TypeError(
                 f"Expected sizes to list one length for each prim, such as [n] * len(paths); found {sizes!r}."
             )
-        if isinstance(sizes, set | frozenset) and len(sizes) > 1:
-            warn_caller(f"sizes is a set, which has no order, so it is taken as {list(sizes)[:8]}. Pass a list.")
+        if isinstance(sizes, Set | Mapping):
+            raise TypeError(
+                f"Expected sizes in the order of the prims, found a {type(sizes).__name__}. "
+                "Pass a list with one length for each prim."
+            )
         sizes = np.array([size if type(size) is int else whole_number(size, "each size") for size in sizes])
     if sizes.size:
         whole_number(int(sizes.min()), "each size")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import warp as wp
@@ -38,6 +39,34 @@ def owner_of(view: object) -> object:
     return getattr(view, "_ref", None)
 
 
+def tensor_of(array: wp.array) -> object:
+    """The torch tensor that ``wp.from_torch`` made ``array`` from, if it did."""
+    return array.__dict__.get("_tensor")
+
+
+def new_pinned_integer(device: wp.Device) -> ctypes.c_int64:
+    """A zero in host memory that kernels on ``device`` can write. It may be made during a capture."""
+    if not device.is_cuda:
+        return ctypes.c_int64()
+    exchange_mode, relaxed = device.runtime.core.wp_cuda_thread_exchange_capture_mode, 2
+    with device.context_guard:
+        mode = exchange_mode(relaxed)
+        try:
+            memory = wp.empty(1, wp.int64, "cpu", pinned=True)
+        finally:
+            exchange_mode(mode)
+    integer = ctypes.c_int64.from_address(memory.ptr)
+    integer.value, integer.memory = 0, memory  # type: ignore[attr-defined]
+    return integer
+
+
+def end_open_captures(device: wp.Device) -> None:
+    """End every capture that Warp has begun on ``device``, and drop its graph."""
+    for stream in list(device.captures) if device.is_cuda else [None] * bool(device.is_capturing):
+        with contextlib.suppress(RuntimeError):  # the capture was spoiled, and has ended all the same
+            wp.capture_end(device, stream)
+
+
 def copy_at(template: wp.array, address: int, owner: object) -> wp.array:
     """An array like ``template`` at another address. ``template`` was made from a pointer, and has never been used.
 
@@ -69,6 +98,45 @@ def point_launch_at(launch: wp.Launch, index: int, address: int) -> None:
 def arguments_of(launch: wp.Launch) -> list[Any]:
     """The list in which a recorded launch keeps its current arguments."""
     return launch.fwd_args or []
+
+
+def packed_arguments_of(launch: wp.Launch) -> list[bytes]:
+    """The bounds and the arguments of a recorded launch, as its kernel will get them."""
+    return [bytes(launch.bounds), *map(bytes, launch.params)]
+
+
+def is_taping(device: wp.Device) -> bool:
+    """Whether a ``wp.Tape`` is recording launches."""
+    return device.runtime.tape is not None
+
+
+def host_operation_count(graph: wp.Graph) -> int:
+    """How many launches and copies a graph on the CPU has; 0 for a CUDA graph."""
+    recorded = getattr(graph, "_apic_capture", None)
+    return 0 if recorded is None else int(recorded.operation_count)
+
+
+def host_spans_of(graph: wp.Graph) -> list[tuple[int, int]]:
+    """The start and the end of each allocation that a graph on the CPU uses; none for a CUDA graph."""
+    recorded = getattr(graph, "_apic_capture", None)
+    return [] if recorded is None else [(start, start + size) for _, start, size, _ in recorded._regions.values()]
+
+
+@contextlib.contextmanager
+def native_calls_through(device: wp.Device, wrap: Callable[[str, Any], Any]) -> Iterator[None]:
+    """A block in which Warp gets ``wrap(name, function)`` each time that it looks up a native function to call."""
+    runtime = device.runtime
+    core = runtime.core
+
+    class WrappedCore:
+        def __getattr__(self, name: str) -> Any:
+            return wrap(name, getattr(core, name))
+
+    runtime.core = WrappedCore()
+    try:
+        yield
+    finally:
+        runtime.core = core
 
 
 def struct_fields(value: Any) -> list[str] | None:

@@ -96,14 +96,13 @@ def require_grid(source: View, target: View, columns: int) -> None:
         raise ValueError(f"Expected out to have at most the tiled image's {channels} channels, found {kept}.")
 
 
-def unread_rows_warning(source: View, target: View, columns: int) -> str | None:
+def require_all_rows_read(source: View, target: View, columns: int) -> None:
     """A renderer makes no row of tiles that no camera uses, so such a row suggests that ``out`` has the wrong shape."""
     cameras, height, width, _ = target.shape
     read, rows = -(-cameras // columns), source.shape[0] // height
-    if read == rows:
-        return None
-    return (
-        f"split_tiles reads only {read} of {rows} rows of tiles: {cameras} cameras of {height} by {width} do not fill "
-        f"a tiled image of {source.shape[0]} by {source.shape[1]}, so the images may show the wrong cameras. "
-        f"Check out's shape. If this is meant, pass columns={columns}."
-    )
+    if read != rows:
+        raise ValueError(
+            f"split_tiles would read only {read} of {rows} rows of tiles: {cameras} cameras of {height} by {width} do "
+            f"not fill a tiled image of {source.shape[0]} by {source.shape[1]}. "
+            f"Check out's shape. If this is meant, pass columns={columns}."
+        )

@@ -42,7 +42,6 @@ class Step(NamedTuple):
 class Plan(NamedTuple):
     steps: list[Step]
     overlapping: range  # the values of (out's address - the tiled image's) at which the two share memory
-    warning: str | None
 
 
 def plan_split(tiled: View, out: View, options: Options, alignment: int) -> Plan:
@@ -53,10 +52,12 @@ def plan_split(tiled: View, out: View, options: Options, alignment: int) -> Plan
     given = {name: numbers for name in _NEUTRAL if (numbers := getattr(options, name)) is not None}
     converts = checks.converts(source.dtype, target.dtype, bool(given))
     if 0 in target.shape:
-        return Plan([], range(0), None)
+        return Plan([], range(0))
     checks.require_distinct_elements(target)
     columns = options.columns or math.isqrt(target.shape[0] - 1) + 1
     checks.require_grid(source, target, columns)
+    if not options.columns:
+        checks.require_all_rows_read(source, target, columns)
 
     if converts:
         numbers = {name: checks.for_each_channel(numbers, name, target) for name, numbers in given.items()}
@@ -68,8 +69,7 @@ def plan_split(tiled: View, out: View, options: Options, alignment: int) -> Plan
         parts = within_32_bits(Part(source._replace(dtype=bits), target._replace(dtype=bits), columns))
         steps = [_copy(part, alignment) for part in parts]
     (read_from, read_to), (written_from, written_to) = source.span(), target.span()
-    warning = None if options.columns else checks.unread_rows_warning(source, target, columns)
-    return Plan(steps, range(read_from - written_to + 1, read_to - written_from), warning)
+    return Plan(steps, range(read_from - written_to + 1, read_to - written_from))
 
 
 def _copy(part: Part, alignment: int) -> Step:

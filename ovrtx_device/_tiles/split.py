@@ -11,8 +11,8 @@ import warp as wp
 
 from ovrtx_device._core.arrays import import_tensor, scalar_layout, view_of
 from ovrtx_device._core.device import DeviceAdapter, adapt
-from ovrtx_device._core.errors import warn_caller
 from ovrtx_device._core.rows import whole_number
+from ovrtx_device._core.torch_order import make_torch_wait, note_write, wait_for_torch
 from ovrtx_device._core.warp_internals import has_open_capture, point_launch_at, set_owner
 from ovrtx_device._tiles.checks import numbers_in
 from ovrtx_device._tiles.plan import Options, Plan, Step, plan_split
@@ -34,7 +34,8 @@ def split_tiles(
 ) -> None:
     """Copy each tile of ``(rows * H, columns * W, C)`` into ``(cameras, H, W, C')``, left to right and top down.
 
-    Runs on the device that both are on, on its current stream, and does not block. Keep both alive until it is done.
+    Runs on the device that both are on, on its current stream, in program order with torch, and does not block. Keep
+    an array that is not torch's alive until it is done.
 
     With ``scale``, ``offset`` or ``background``, the same pass computes ``value * scale + offset`` in float32, and
     ``out`` holds float32 or float16. Each of the three is one number, or one for each channel of ``out``.
@@ -66,7 +67,7 @@ def split_tiles(
     """
     source = import_tensor(tiled, None, None, "the tiled image")
     adapter = adapt(source.device)
-    if (direct := _torch_tensor_in_order(out, adapter)) is not None:
+    if (direct := _torch_layout(out, adapter)) is not None:
         target, (written, layout) = None, direct
     else:
         target = import_tensor(out, adapter, None, _OUT, writable=True)
@@ -93,27 +94,23 @@ def split_tiles(
         plan = plan_split(View(*scalar_layout(source)), View(*scalar_layout(target)), Options(*options), alignment)
         # A graph may want to know its arrays. A launch that we keep must not, or a render output would stay mapped.
         split = _RecordedSplit(plan, source, target, owns_arrays=is_capturing)
+    torch_stream = wait_for_torch(adapter)
     split.launch(read, written)
+    make_torch_wait(adapter, torch_stream)
+    note_write(adapter, out)
     if not is_capturing:
         if len(kept) >= _MOST_PLANS:
             kept.clear()
         kept[key] = split
 
 
-def _torch_tensor_in_order(tensor: Any, adapter: DeviceAdapter) -> tuple[int, object] | None:
-    """The address and layout of a torch tensor on this device, if Warp's stream is ordered behind torch's already.
-
-    An export through DLPack would order it, but takes several times as long as all the rest of a split.
-    """
+def _torch_layout(tensor: Any, adapter: DeviceAdapter) -> tuple[int, object] | None:
+    """The address and layout of a torch tensor on this device. An export through DLPack would double a split's time."""
     torch: Any = sys.modules.get("torch")
     if type(tensor) is not getattr(torch, "Tensor", None) or tensor.requires_grad:
         return None
-    if (stream := adapter.current_stream()) is None:
-        is_in_order = tensor.is_cpu
-    elif is_in_order := tensor.is_cuda and tensor.get_device() == adapter.device.ordinal:
-        theirs = torch.cuda.current_stream(adapter.device.ordinal).cuda_stream
-        is_in_order = theirs == (stream.cuda_stream or 0) or (theirs == 0 and stream.is_blocking)
-    return (tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride())) if is_in_order else None
+    is_here = tensor.is_cuda and tensor.get_device() == adapter.device.ordinal if adapter.is_cuda else tensor.is_cpu
+    return (tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride())) if is_here else None
 
 
 class _RecordedSplit:
@@ -127,8 +124,6 @@ class _RecordedSplit:
         """Run on the tiled image at the address ``read``, into ``written``."""
         if written - read in self._plan.overlapping:
             raise ValueError("out and the tiled image share memory. Allocate another array for out.")
-        if self._plan.warning:
-            warn_caller(self._plan.warning)
         for launch, source_start, target_start in self._launches:
             point_launch_at(launch, 0, read + source_start)
             point_launch_at(launch, 2, written + target_start)

@@ -1,22 +1,31 @@
-"""Capturing a function once for each set of buffers, and choosing the graph to replay."""
+"""Capturing a function once for each set of buffers, and choosing between a replay and the function itself."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import warp as wp
 
+from ovrtx_device._core import torch_order
 from ovrtx_device._core.arrays import require_32_bit_strides
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.errors import ClosedError, close_after, warn_caller
-from ovrtx_device._core.lifetimes import clean_up_when_dropped, collector_paused, wait_for_pending_writes
+from ovrtx_device._core.lifetimes import clean_up_when_dropped, wait_for_pending_writes
 from ovrtx_device._core.rows import whole_number
+from ovrtx_device._core.warp_internals import host_spans_of, is_taping
 from ovrtx_device.graphs import _copy_node
-from ovrtx_device.graphs._arguments import MOST_VALUES_IN_AN_OBJECT, Arguments, layout_of
-from ovrtx_device.graphs._guards import Guards
+from ovrtx_device.graphs._arguments import key_of, layout_of
+from ovrtx_device.graphs._capturing import Capture, capture
+from ovrtx_device.graphs._memory import Spans, require_no_host_view, require_one_device, span_of
+from ovrtx_device.graphs._reach import CannotReplay, Reach
 from ovrtx_device.graphs._recordings import Key, Recording, Recordings
+
+_MICROSECONDS_A_LAUNCH = 25
+_FIRST_PAUSE = 256  # calls without a new capture; each later pause is four times as long
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +33,18 @@ class GraphCounts:
     """What a captured function has done so far.
 
     Attributes:
-        captures: Times that the function ran, to be recorded.
-        replays: Graph launches: one for each call.
-        retargets: Times that the driver pointed a graph's copy at another buffer.
+        captures: Times that the function ran, to be recorded and replayed.
+        replays: Calls that were served by a graph.
+        retargets: Times that the driver pointed a graph's copies at another buffer.
         rebuilds: Times that it refused to, so that the graph was instantiated afresh.
+        direct: Calls that ran the function itself, because a replay could not be trusted or would be slower.
     """
 
     captures: int = 0
     replays: int = 0
     retargets: int = 0
     rebuilds: int = 0
+    direct: int = 0
 
 
 class _Captured:
@@ -54,10 +65,11 @@ class _Captured:
             raise TypeError(f"Expected a Python function that launches kernels, found {function!r}. Wrap it in one.")
         self._function, self._device, self._stable = function, device, stable
         self._retarget = retarget and device.is_cuda and _copy_node.is_available()
-        self._recordings = Recordings(adapter, whole_number(max_graphs, "max_graphs", least=1), type(self).__name__)
+        self._recordings = Recordings(adapter, whole_number(max_graphs, "max_graphs", least=1))
         self._counts = dataclasses.asdict(GraphCounts())
-        self._inexact_classes: set[type] = set()
-        self._reported_classes: set[type] = set()
+        self._paused_calls: float = 0  # how many more calls that find no graph run the function itself
+        self._next_pause: float = _FIRST_PAUSE
+        self._changed_its_state = self._has_warned = False
         self._capture_stream: wp.Stream | None = None
         self._closed = False
         self._cancel_clean_up = clean_up_when_dropped(self, adapter, self._recordings.close)
@@ -69,12 +81,14 @@ class _Captured:
     def __call__(self, array: wp.array, *arguments: Any) -> None:
         """Do the work of ``function(array, *arguments)`` on the stream that is current now.
 
-        Blocks only to capture. Nothing of ``array`` is kept after the call, unless it is stable.
+        It is in program order with torch, and blocks only to capture. Nothing of ``array`` is kept after the call,
+        unless it is stable.
 
         Raises:
             ClosedError: This has been closed.
             DeviceMismatchError: ``array``, or an argument that is a Warp array, is on another device.
-            RuntimeError: The device is capturing already.
+            RuntimeError: The device is capturing already, or the function both changes its own state and does what a
+                graph cannot hold.
         """
         if self._closed:
             raise ClosedError(f"This {type(self).__name__} is closed. Make a new one.")
@@ -84,27 +98,29 @@ class _Captured:
             raise TypeError(f"Expected the Warp array that the `with` block yielded, found {type(array).__name__}.")
         if array.device is not device and not (array.pinned and device.is_cuda):
             adapter.require_same(array.device, "the array")
-        if not array.size:
-            return
         stable = array.device is device and (id(array) in adapter.ring_arrays if self._stable is None else self._stable)
         if not (stable or array.is_contiguous):
             require_32_bit_strides(array, "the array")
         first = layout_of(array) if stable else (array.shape, array.dtype, array.is_contiguous)
         key: Key = (first,)
         for argument in arguments:  # a replay takes so little time that the usual case is worth its own path
-            if type(argument) is not wp.array:
-                key = (first, *Arguments(arguments, self._inexact_classes).key)
-                break
-            key += (layout_of(argument),)
+            key += (layout_of(argument) if type(argument) is wp.array else key_of(argument),)
         recordings = self._recordings
         if recordings.stream is not stream:  # the staging buffers serve every stream
             recordings.stream = adapter.current_stream_after(recordings.stream)
-        recording = recordings.find(key) or self._capture(key, array, arguments, stable)
-        if stream is None or stream.cuda_stream:
-            self._replay(recording, array, arguments)
-        else:
-            with adapter.scope_for(stream):
+        if (torch_stream := torch_order.unordered_torch_stream(adapter)) is not None:
+            torch_order.require_no_capture(adapter, torch_stream)
+            adapter.current_stream_after(torch_stream)
+        try:
+            recording = recordings.find(key)
+            if recording is None or is_taping(device) or not (stable or _is_apart(array, recording.memory)):
+                self._call_without_graph(key, array, arguments, stable)
+            else:
                 self._replay(recording, array, arguments)
+        finally:
+            torch_order.make_torch_wait(adapter, torch_stream)
+            if self._fills:
+                torch_order.note_write(adapter, array)
 
     def close(self) -> None:
         """Block until the last replay is done, then free the graphs and release their arrays. Can be repeated."""
@@ -122,76 +138,134 @@ class _Captured:
 
     def _replay(self, recording: Recording, array: wp.array, arguments: tuple[Any, ...]) -> None:
         """Queue the graph that stands for ``function(array, *arguments)`` on the current stream."""
-        copy_outside = recording.staging is not None and recording.copy is None
-        if recording.copy is not None and (change := recording.copy.point_at(array)):
-            self._counts[change] += 1
-        if copy_outside and not self._fills:
-            wp.copy(recording.staging, array, stream=self._recordings.stream)
-        wp.capture_launch(recording.graph)
+        self._launch(recording, array)
         self._counts["replays"] += 1
-        if copy_outside and self._fills:
-            wp.copy(array, recording.staging, stream=self._recordings.stream)
+        for tensor in recording.tensors_written:
+            torch_order.note_write(self._adapter, tensor)
 
-    def _capture(self, key: Key, array: wp.array, arguments: tuple[Any, ...], is_stable: bool) -> Recording:
-        device, stable = self._device, array if is_stable else None
+    def _launch(self, recording: Recording, array: wp.array) -> None:
+        stream, staging, copies = self._recordings.stream, recording.staging, recording.copies
+        with self._adapter.scope_for(stream):
+            if copies is not None:
+                if change := copies.point_at(array):
+                    self._counts[change] += 1
+            elif staging is not None:
+                wp.copy(staging, array, stream=stream)
+            wp.capture_launch(recording.graph)
+            if copies is None and staging is not None and self._fills:
+                wp.copy(array, staging, stream=stream)
+
+    def _call_without_graph(self, key: Key, array: wp.array, arguments: tuple[Any, ...], is_stable: bool) -> None:
+        """No graph fits, so capture one if it can be trusted and would pay, and otherwise call the function."""
         for index, argument in enumerate(arguments, 1):
             if isinstance(argument, wp.array) and not argument.pinned:
                 self._adapter.require_same(argument.device, f"argument {index}")
-        snapshot = Arguments(arguments, self._inexact_classes)
-        self._warn_of_inexact_arguments()
-        self._recordings.warn_if_it_never_replays(key, stable)
-        wait_for_pending_writes(self._adapter)  # ovstage's thread uses the default stream, which spoils a capture
-        staging = None if is_stable else wp.zeros(array.shape, array.dtype, device)
-        copy = _copy_node.CopyNode(self._fills) if self._retarget and not is_stable and array.is_contiguous else None
-        guards = Guards([self._function, *snapshot.code])
-        if device.is_cuda and self._capture_stream is None:
-            self._capture_stream = wp.Stream(device)  # the current one may be the default stream, which cannot capture
-        with (
-            collector_paused(),  # garbage may free memory or destroy a graph or a stream, which spoils a capture
-            wp.ScopedDevice(device),
-            wp.ScopedStream(self._capture_stream, sync_enter=False),
-            wp.ScopedCapture(device) as capture,
-        ):
-            if copy is not None and not self._fills:
-                copy.capture(staging, self._capture_stream)
-            self._function(array if is_stable else staging, *arguments)
-            if copy is not None and self._fills:
-                copy.capture(staging, self._capture_stream)
-        if copy is not None:
-            copy.graph = capture.graph
-        guards.ignore_own_changes()
-        held = snapshot.held + Arguments(arguments, self._inexact_classes).held  # the function may have added arrays
-        recording = Recording(key, capture.graph, guards, stable, staging, held, copy)
-        self._recordings.add(recording)
-        self._counts["captures"] += 1
-        return recording
+        cause = None
+        if self._paused_calls > 0 or not array.size:
+            self._paused_calls -= 1
+        else:
+            try:
+                return self._capture_and_launch(key, array, arguments, is_stable)
+            except CannotReplay as refusal:
+                cause = str(refusal)
+        self._counts["direct"] += 1
+        with wp.ScopedDevice(self._device), torch_order.torch_on_warps_stream(self._adapter):
+            self._function(array, *arguments)
+        if cause is not None:
+            self._pause_captures(cause)
 
-    def _warn_of_inexact_arguments(self) -> None:
-        for kind in self._inexact_classes - self._reported_classes:
-            self._reported_classes.add(kind)
-            warn_caller(
-                f"{type(self).__name__} cannot compare the {kind.__name__} among its arguments in full, because it "
-                f"holds more than {MOST_VALUES_IN_AN_OBJECT} values or hides them in native code. A change inside it "
-                "may go unnoticed. Pass the arrays and numbers that the function needs instead."
-            )
+    def _capture_and_launch(self, key: Key, array: wp.array, arguments: tuple[Any, ...], is_stable: bool) -> None:
+        device, stable = self._device, array if is_stable else None
+        if is_taping(device):
+            raise CannotReplay("a wp.Tape is recording, and would miss a replay's launches")
+        if cause := self._recordings.why_it_never_replays(key, stable):
+            raise CannotReplay(cause)
+        named = [(argument, f"argument {index}") for index, argument in enumerate(arguments, 1)]
+        roots = [(self._function, "the function"), *(each for each in named if type(each[0]) is not wp.array)]
+        reach = Reach(roots, arrays=[each for each in named if type(each[0]) is wp.array])
+        require_one_device(reach, device)
+        memory = Spans(map(span_of, [*(each for each, _ in reach.arrays), *reach.tensors]))
+        if not (is_stable or _is_apart(array, memory)):
+            raise CannotReplay("its first array shares memory with another that it uses")
+        on_host = [span_of(each) for each, _ in (*reach.arrays, (array, "")) if each.device.is_cpu]
+        require_no_host_view(reach, on_host)
+
+        wait_for_pending_writes(self._adapter)  # ovstage's thread uses the default stream, which spoils a capture
+        staging = None if is_stable else wp.empty(array.shape, array.dtype, device)
+        has_nodes = staging is not None and self._retarget and array.is_contiguous
+        copies = _copy_node.CopyNodes(staging, self._fills) if has_nodes else None
+        work = functools.partial(self._function, array if is_stable else staging, *arguments)
+        captured = self._capture(work, reach, copies, Spans(on_host))
+        held = (reach, arguments)
+        recording = Recording(
+            key, captured.graph, reach.guards, stable, staging, held, copies, memory, captured.tensors_written
+        )
+
+        changed = reach.guards.find_change()
+        is_slow = reach.guards.microseconds > _MICROSECONDS_A_LAUNCH * max(captured.launches, 1)
+        changed_before, self._changed_its_state = self._changed_its_state, changed is not None
+        self._launch(recording, array)
+        if changed is None and not is_slow:
+            self._recordings.add(recording)
+            self._counts["captures"] += 1
+            self._counts["replays"] += 1
+            return
+        self._recordings.keep_until_done(recording)  # the function has run, and its graph serves this call alone
+        self._counts["direct"] += 1
+        if is_slow:
+            self._pause_captures(f"comparing what it reaches, such as {reach.largest}, takes longer than its launches")
+        elif changed_before:  # the first time, it may only have made its buffers
+            self._pause_captures(f"it changes {changed} itself, which a replay would not do")
+
+    def _capture(
+        self, work: Callable[[], object], reach: Reach, copies: _copy_node.CopyNodes | None, pinned: Spans
+    ) -> Capture:
+        if self._device.is_cuda and self._capture_stream is None:
+            self._capture_stream = wp.Stream(self._device)  # the current one may be the default, which cannot capture
+        try:
+            captured = capture(self._adapter, self._capture_stream, work, copies, pinned)
+            require_no_host_view(reach, host_spans_of(captured.graph))
+        except CannotReplay as refusal:
+            if changed := reach.guards.find_change():  # so the function cannot simply be called again
+                raise RuntimeError(
+                    f"{type(self).__name__} cannot capture its function, because {refusal}. Nothing was launched, but "
+                    f"the function has changed {changed} already. Call it without {type(self).__name__}."
+                ) from None
+            self._next_pause = math.inf
+            raise
+        if copies is not None:
+            copies.graph = captured.graph
+        return captured
+
+    def _pause_captures(self, cause: str) -> None:
+        self._paused_calls, self._next_pause = self._next_pause, 4 * self._next_pause
+        if not self._has_warned:
+            self._has_warned = True
+            warn_caller(f"{type(self).__name__} calls its function directly, which is slower, because {cause}.")
+
+
+def _is_apart(array: wp.array, memory: Spans) -> bool:
+    """The function works on a copy of an array that moves, and would not see its own writes through another view."""
+    return not memory.overlap(span_of(array))
 
 
 class CapturedFill(_Captured):
     """``function(out, *arguments)``, captured at its first call and replayed after that. Call it like the function.
 
-    A stable ``out`` gets a graph of its own. Any other is filled through a buffer of ours and a copy, so the function
-    must write every element and not read them. The graphs and their arrays live on ``device`` until ``close``.
+    A call gives what the function would give. Its arguments, and all that it can reach through its closure, its
+    globals or ``self``, are compared before each replay, and a change is captured again. Where that is impossible or
+    too slow, the function itself is called, ``counts.direct`` grows, and one ``RuntimeWarning`` names the cause.
 
-    Pass whatever may change as an argument: arguments are compared exactly, and a change is captured again. What the
-    function reaches through its closure, its globals or ``self`` is watched too, but only as a best effort.
+    A stable ``out`` gets a graph of its own. Any other is copied to a buffer of ours and back. The graphs and their
+    arrays live on ``device`` until ``close``.
 
     Args:
         function: Launches and copies on the device's current stream. It must not synchronise or hand data over.
         device: The resolved Warp device.
         stable: Whether the arrays come back at the same addresses, and may be held. By default only those of a
-            ``BufferedBinding`` or a stage binding do. Never say so of a raw mapping.
-        retarget: Keep the copy inside the graph and point it at each new array. This takes ``cuda-bindings``;
-            without it, or with ``False``, the copy is queued beside the graph.
+            ``BufferedBinding`` or a stage binding do. Never pass ``stable=True`` for an array that ovrtx mapped.
+        retarget: Keep the copies inside the graph and point them at each new array. This takes ``cuda-bindings``;
+            without it, or with ``False``, they are queued beside the graph.
         max_graphs: How many graphs to keep for each slot of an open binding, and for all other arrays together. The
             one unused for longest goes first.
 
@@ -219,7 +293,8 @@ class CapturedFill(_Captured):
 class CapturedRead(_Captured):
     """``function(source, *arguments)``, captured likewise, for a source on the device or in pinned host memory.
 
-    A source that is not stable is first copied to a buffer of ours. The arguments are those of ``CapturedFill``.
+    A source that is not stable is first copied to a buffer of ours, so the function must not write to it. The
+    arguments are those of ``CapturedFill``.
 
     Raises:
         TypeError: ``function`` is not a Python callable, or ``device`` is not resolved.

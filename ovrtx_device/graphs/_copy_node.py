@@ -1,4 +1,4 @@
-"""A graph's copy to or from a buffer that moves, and pointing it at the new address."""
+"""A graph's copies from and to a buffer that moves, and pointing them at the new address."""
 
 from __future__ import annotations
 
@@ -14,31 +14,23 @@ def is_available() -> bool:
     return all(importlib.util.find_spec(name) is not None for name in ("cuda", "cuda.bindings"))
 
 
-class CopyNode:
-    """The copy out of our staging buffer if ``fills``, or else into it."""
+class CopyNodes:
+    """The copy into our ``staging`` buffer, and if the function ``fills`` it, the copy back."""
 
     graph: wp.Graph
 
-    def __init__(self, fills: bool) -> None:
+    def __init__(self, staging: wp.array, fills: bool) -> None:
         from cuda.bindings import driver
 
-        self._driver = driver
-        self._end = "dst" if fills else "src"
+        self._driver, self._staging, self.fills = driver, staging, fills
+        self._nodes: list[tuple[Any, Any, str]] = []  # each with its parameters, and the one of them that moves
 
-    def capture(self, staging: wp.array, stream: Any) -> None:
-        """Add the copy to the capture on ``stream``. Until ``point_at``, both of its ends are in ``staging``."""
-        driver = self._driver
-        size = staging.size * wp.types.type_size_in_bytes(staging.dtype)
-        _check(driver.cuMemcpyAsync(staging.ptr, staging.ptr, size, stream.cuda_stream))
-        info = driver.cuStreamGetCaptureInfo(stream.cuda_stream)
-        _check(info)
-        (self._node,) = info[4]  # what the next captured call would depend on: the copy
-        found = driver.cuGraphMemcpyNodeGetParams(self._node)
-        _check(found)
-        self._parameters = found[1]
-        self._context = driver.CUcontext(staging.device.context)
-        setattr(self._parameters, f"{self._end}MemoryType", driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED)
-        setattr(self._parameters, f"{self._end}XInBytes", 0)
+    def capture_copy_in(self, stream: Any) -> None:
+        self._capture(stream, "src")
+
+    def capture_copy_out(self, stream: Any) -> None:
+        if self.fills:
+            self._capture(stream, "dst")
 
     def point_at(self, array: wp.array) -> str | None:
         """Aim the next launch at ``array``, and say which count that adds to. If this raises, do not launch.
@@ -46,20 +38,46 @@ class CopyNode:
         It is done even if the address is the same, because the memory there may have been freed and mapped anew.
         """
         driver, graph = self._driver, self.graph
-        setattr(self._parameters, f"{self._end}Device", array.ptr)
+        for _, parameters, moving in self._nodes:
+            setattr(parameters, moving, array.ptr)
         change = None
         if (executable := executable_of(graph)) is not None:
-            result = driver.cuGraphExecMemcpyNodeSetParams(executable, self._node, self._parameters, self._context)
-            if result[0] != driver.CUresult.CUDA_ERROR_INVALID_VALUE:
-                _check(result)
+            if self._update(executable):
                 return "retargets"
             # The driver refuses some changes of memory class, and its executable would still use the old buffer.
             forget_executable(graph)
             _check(driver.cuGraphExecDestroy(executable))
             change = "rebuilds"
         with wp.ScopedDevice(graph.device):
-            _check(driver.cuGraphMemcpyNodeSetParams(self._node, self._parameters))
+            for node, parameters, _ in self._nodes:
+                _check(driver.cuGraphMemcpyNodeSetParams(node, parameters))
         return change
+
+    def _update(self, executable: int) -> bool:
+        """Whether the driver took the new address in the graph's executable."""
+        for node, parameters, _ in self._nodes:
+            result = self._driver.cuGraphExecMemcpyNodeSetParams(executable, node, parameters, self._context)
+            if result[0]:
+                if result[0] == self._driver.CUresult.CUDA_ERROR_INVALID_VALUE:
+                    return False
+                _check(result)
+        return True
+
+    def _capture(self, stream: Any, moving_end: str) -> None:
+        """Add a copy to the capture on ``stream``. Until ``point_at``, both of its ends are in the staging buffer."""
+        driver, staging = self._driver, self._staging
+        size = staging.size * wp.types.type_size_in_bytes(staging.dtype)
+        _check(driver.cuMemcpyAsync(staging.ptr, staging.ptr, size, stream.cuda_stream))
+        info = driver.cuStreamGetCaptureInfo(stream.cuda_stream)
+        _check(info)
+        (node,) = info[4]  # what the next captured call would depend on: the copy
+        found = driver.cuGraphMemcpyNodeGetParams(node)
+        _check(found)
+        parameters = found[1]
+        setattr(parameters, f"{moving_end}MemoryType", driver.CUmemorytype.CU_MEMORYTYPE_UNIFIED)
+        setattr(parameters, f"{moving_end}XInBytes", 0)
+        self._context = driver.CUcontext(staging.device.context)
+        self._nodes.append((node, parameters, f"{moving_end}Device"))
 
 
 def _check(result: tuple[Any, ...]) -> None:

@@ -5,14 +5,15 @@ from __future__ import annotations
 import collections
 import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import warp as wp
 
 from ovrtx_device._core.device import DeviceAdapter
-from ovrtx_device._core.errors import warn_caller
 from ovrtx_device._core.lifetimes import keep_alive_until_done
-from ovrtx_device.graphs._copy_node import CopyNode
+from ovrtx_device.graphs._copy_node import CopyNodes
 from ovrtx_device.graphs._guards import Guards
+from ovrtx_device.graphs._memory import Spans
 
 Key = tuple[Hashable, ...]
 """One item for the first array, and then one for each other argument."""
@@ -26,29 +27,29 @@ class Recording:
     stable: wp.array | None  # the first array, if the graph works on it directly
     staging: wp.array | None  # or else the buffer that stands in for it
     held: object  # a CUDA graph does not keep its arrays alive
-    copy: CopyNode | None
+    copies: CopyNodes | None
+    memory: Spans  # of the other arrays, which one that moves may not share
+    tensors_written: list[Any]
     last_used: int = 0
 
 
 class Recordings:
     """Each slot of an open binding may have ``max_graphs`` graphs, and so may all other arrays together."""
 
-    def __init__(self, adapter: DeviceAdapter, max_graphs: int, name: str) -> None:
+    def __init__(self, adapter: DeviceAdapter, max_graphs: int) -> None:
         self.stream: wp.Stream | None = None
         """The stream of the last replay, which the graphs must outlive."""
-        self._adapter, self._max_graphs, self._name = adapter, max_graphs, name
+        self._adapter, self._max_graphs = adapter, max_graphs
         self._by_key: dict[Key, list[Recording]] = {}
         self._calls = 0
         self._misses: dict[int | None, int] = {}  # captures since the last replay that needed none, by slot
         self._dropped_keys: collections.deque[int] = collections.deque(maxlen=1024)  # their hashes
-        self._compares_whole_lists = False
 
     def find(self, key: Key) -> Recording | None:
         """The graph that does what the function would do now, if there is one."""
         self._calls += 1
         for recording in self._by_key.get(key, ()):
-            guards = recording.guards
-            if guards.find_change() is None and (not guards.has_long_lists or self._lists_are_unchanged(guards)):
+            if recording.guards.find_change() is None:
                 recording.last_used = self._calls
                 self._misses.clear()
                 return recording
@@ -63,18 +64,21 @@ class Recordings:
             if kept[slot] > self._max_graphs:
                 self._drop(each)
 
-    def warn_if_it_never_replays(self, key: Key, stable: wp.array | None) -> None:
-        """Count a capture that is about to be made."""
+    def why_it_never_replays(self, key: Key, stable: wp.array | None) -> str | None:
+        """Count a capture that is about to be made. If there have been too many in a row, say why."""
         recordings, slot = self._last_used_first(), self._slot_of(stable)
         rivals = [each for each in recordings if self._slot_of(each.stable) == slot]
         if not rivals and not all(self._slot_of(each.stable) for each in recordings):
             slot = None  # bindings may be coming and going
         misses = self._misses[slot] = self._misses.get(slot, 0) + 1
-        if misses == 2 * self._max_graphs + 2:
-            warn_caller(
-                f"{self._name} has captured {misses} times in a row, which is slower than no graph: "
-                + self._why_not_found(key, rivals)
-            )
+        if misses < 2 * self._max_graphs + 2:
+            return None
+        self._misses.clear()
+        return self._why_not_found(key, rivals)
+
+    def keep_until_done(self, things: object) -> None:
+        """Keep a graph or its arrays alive until the last replay is done."""
+        keep_alive_until_done(self._adapter, self.stream, things)
 
     def close(self) -> None:
         """Block until the last replay is done, and drop every graph."""
@@ -82,27 +86,15 @@ class Recordings:
         self._by_key.clear()
 
     def _why_not_found(self, key: Key, rivals: list[Recording]) -> str:
-        advice = "keeps changing. Keep buffers from frame to frame, and pass numbers in a one-element Warp array."
+        advice = "keeps changing. Keep buffers from frame to frame, and pass numbers in a one-element Warp array"
         if key in self._by_key:
-            guards = self._by_key[key][0].guards
-            return f"{guards.find_change() or guards.find_change_in_lists(everything=True)} {advice}"
+            return f"{self._by_key[key][0].guards.find_change()} {advice}"
         if hash(key) in self._dropped_keys:
-            return f"its arguments come back, but only after max_graphs={self._max_graphs} others. Raise max_graphs."
+            return f"its arguments come back, but only after max_graphs={self._max_graphs} others. Raise max_graphs"
         latest = rivals[0].key if rivals else (None,)
         index = next((i for i, (now, then) in enumerate(zip(key, latest, strict=False)) if now != then), None)
         names = {None: "the number of arguments", 0: "the first array"}
         return f"{names.get(index, f'argument {index}')} {advice}"
-
-    def _lists_are_unchanged(self, guards: Guards) -> bool:
-        changed = guards.find_change_in_lists(everything=self._compares_whole_lists)
-        if changed is not None and guards.may_notice_late and not self._compares_whole_lists:
-            self._compares_whole_lists = True
-            warn_caller(
-                f"{self._name} found that {changed} has changed in a long list or dict that its function reaches by "
-                "name. Those are compared a part at a time, so the last few calls may have used the old value. From "
-                "now on they are compared whole, which is slower. Pass what changes as an argument."
-            )
-        return changed is None
 
     def _last_used_first(self) -> list[Recording]:
         recordings = (recording for same_key in self._by_key.values() for recording in same_key)
@@ -112,7 +104,7 @@ class Recordings:
         return id(array) if id(array) in self._adapter.ring_arrays else None
 
     def _drop(self, recording: Recording) -> None:
-        keep_alive_until_done(self._adapter, self.stream, recording)
+        self.keep_until_done(recording)
         self._dropped_keys.append(hash(recording.key))
         self._by_key[recording.key].remove(recording)
         if not self._by_key[recording.key]:

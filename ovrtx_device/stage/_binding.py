@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
 from ovrtx_device._core.arrays import element, name_of
+from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.published import HostValues, Published
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import RingBinding
 from ovrtx_device._core.rows import Location, Rows
 from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM, check_binding, require_name, semantic_value
+from ovrtx_device.stage._current_values import current_values
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._ledger import UnsealedWrite
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._tensors import TensorTable, ValueType
 
@@ -51,6 +56,8 @@ class StageConsumer:
     """Tells ovstage about a ring's buffers. Once it has a ring, it owns one use of ``prims``."""
 
     waits_for_events = True
+    is_in_world = False
+    """Whether the next write resets the transform stack, so that the current values are the world matrices."""
 
     def __init__(
         self, frames: Frames, prims: Prims, attribute: str, written: ValueType, semantic: Any, must_exist: bool
@@ -59,9 +66,23 @@ class StageConsumer:
         self._options = {"is_array": written.is_array, "semantic": semantic}
         self._must_exist = must_exist
         self._is_on_gpu = frames.adapter.memory.is_cuda  # a mocked GPU has a stream, but its buffers are on the host
+        self.published = Published(frames.adapter.memory)
+        self.published.is_stale = True
+        self._download = functools.partial(
+            self.published.download, frames.adapter, written.scalar.itemsize * written.lanes
+        )
+        self._ledger = frames.shared.ledgers[attribute]
+        self._ledger.add_binding(self.published, prims.path_list)
 
     def __str__(self) -> str:
         return repr(self._attribute)
+
+    def read(self, rows: Rows) -> HostValues:
+        with HeldInterrupts():
+            return current_values(self._prims, self._attribute, self._written, rows, in_world=self.is_in_world)
+
+    def catch_up(self) -> None:
+        self._frames.wait_for_earlier_frames()
 
     def describe(self, rows: Rows, location: Location, previous: TensorTable | None) -> TensorTable:
         # ovstage cuts one tensor into equal rows by itself, which saves a descriptor and a copy for each prim.
@@ -77,11 +98,12 @@ class StageConsumer:
 
     def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
         if self._must_exist:  # ovstage has no mode that leaves a missing prim missing
-            self._prims.require_existing("It was removed after it was bound. Close the binding, and bind the others.")
+            with HeldInterrupts():
+                self._prims.require_existing("It was removed after it was bound. Close the binding, and bind the rest.")
         fence = {"cuda_event": event} if event else {"cuda_stream": stream} if stream and self._is_on_gpu else {}
         tensors = description.tensors if description.count > 1 else description.tensors[0]
         try:
-            return self._frames.write(self._prims.query, self._attribute, tensors, self._options | fence)
+            operation = self._frames.write(self._prims.query, self._attribute, tensors, self._options | fence)
         except RuntimeError as error:
             if has_code(error, "WRITE_FLOOR_VIOLATION"):
                 error.add_note(
@@ -94,6 +116,12 @@ class StageConsumer:
                     "Its dtype, sizes= and semantic= must agree with what the stage holds."
                 )
             raise
+        write = UnsealedWrite(self._frames.ordinal, self.published, self._download)
+        self._ledger.note_write(self._prims.path_list, write)
+        return operation
 
     def release(self) -> None:
-        self._prims.close()
+        try:
+            self._ledger.remove_binding(self.published, self._prims.path_list)
+        finally:
+            self._prims.close()

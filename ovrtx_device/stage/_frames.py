@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import threading
-import weakref
 from typing import Any
 
 from ovrtx_device._core.device import DeviceAdapter
@@ -13,19 +11,9 @@ from ovrtx_device._core.lifetimes import clean_up_when_dropped, register_operati
 from ovrtx_device._core.operations import PendingOperation, wait_for_all
 from ovrtx_device.stage._errors import has_code, unless_destroyed
 from ovrtx_device.stage._operations import Marker, StageOperation, write_floor
+from ovrtx_device.stage._shared import shared_state
 
 _MOST_OPEN_WRITES = 256
-
-
-@dataclasses.dataclass
-class _KnownFloor:
-    """Shared by the writers of one stage, since ovstage itself knows of a seal only once it has run."""
-
-    ordinal: int = -1
-    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
-
-
-_known_floors: weakref.WeakValueDictionary[int, _KnownFloor] = weakref.WeakValueDictionary()
 
 
 @dataclasses.dataclass
@@ -50,7 +38,7 @@ class _InFlight:
 
 
 class Frames:
-    """Gives each write its ordinal, keeps its operation, and seals frames.
+    """Gives each write its ordinal, keeps its operation, and seals frames. Call it with ``lock`` held.
 
     Asking for the write floor waits for everything that is queued, so an ordinary frame never does. ovstage refuses at
     once a write at or below the floor, and numbers its operations: if a marker's number follows that of our last write
@@ -60,16 +48,16 @@ class Frames:
 
     def __init__(self, stage: Any, adapter: DeviceAdapter) -> None:
         self.stage, self.adapter = stage, adapter
-        self.lock = threading.RLock()
+        self.shared = shared_state(stage)
+        self.lock = self.shared.lock
         self.ordinal = 1
         self.follows_floor = True
         """Whether to move above an ordinal that someone else has sealed. The application owns the ordinals if not."""
-        self._floor = _known_floors.setdefault(id(stage), _KnownFloor())
         self._in_flight = _InFlight()
         self._written_at = -1
         self._last_number: int | None = None  # of our last write, marker or seal
         register_operation_owner(adapter, self)
-        clean_up_when_dropped(self, adapter, self._in_flight.wait)
+        clean_up_when_dropped(self, adapter, self._in_flight.wait, self.lock)
 
     def pending_operations(self) -> list[PendingOperation]:
         return self._in_flight.all()
@@ -87,23 +75,27 @@ class Frames:
         if len(in_flight.writes) >= _MOST_OPEN_WRITES:
             self._wait(in_flight.writes)
             in_flight.writes = []
-        with self._floor.lock:
-            self._rise()
-            if self._written_at != self.ordinal:  # ovstage may run writes of different ordinals in any order
-                for earlier in in_flight.writes + in_flight.sealed_writes:
-                    earlier.wait_without_raising()
-            operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
+        self.wait_for_earlier_frames()
+        operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
         if not operation.ok:
             self._raise_unless_floor_has_moved(operation, attribute)
             return self.write(query, attribute, tensors, options)
-        in_flight.writes.append(write := StageOperation(operation, self.stage))
+        in_flight.writes.append(write := StageOperation(operation, self.stage, self.lock))
         self._written_at, self._last_number = self.ordinal, write.number
         return write
+
+    def wait_for_earlier_frames(self) -> None:
+        """Before a write: ovstage may run the writes of different ordinals in any order."""
+        self._rise()
+        if self._written_at != self.ordinal:
+            for earlier in self._in_flight.writes + self._in_flight.sealed_writes:
+                earlier.wait_without_raising()
 
     def commit(self, wait: bool) -> int:
         in_flight = self._in_flight
         must_ask = self._others_may_have_sealed()
         self._wait(in_flight.last_commit() + in_flight.writes if wait else in_flight.last_commit())
+        self.adapter.raise_bad_index()
         if must_ask:
             self._ask_floor()
         sealed = self._seal()
@@ -144,34 +136,32 @@ class Frames:
 
     def _others_may_have_sealed(self) -> bool:
         marker = Marker(self.stage)
-        self._in_flight.markers.append(PendingOperation(marker))
+        self._in_flight.markers.append(PendingOperation(marker, self.lock))
         if not self._last_number or marker.number != self._last_number + 1 or self._written_at > self.ordinal:
             return True
         self._last_number = marker.number
         return False
 
     def _seal(self) -> int:
-        with self._floor.lock:
-            self._rise()
-            sealed, in_flight = self.ordinal, self._in_flight
-            if sealed <= self._floor.ordinal:
-                warn_caller(
-                    f"Ordinal {sealed} was sealed before this commit: the write floor is {self._floor.ordinal}. "
-                    "Set writer.ordinal above it, or make the StageWriter with no ordinal= to have it follow the floor."
-                )
-            self.ordinal += 1  # first, so that no interruption leaves it at or below the floor
-            seal = StageOperation(self.stage.advance_write_floor(ordinal=sealed), self.stage)
-            in_flight.seal, in_flight.sealed_writes, in_flight.writes = seal, in_flight.writes, []
-            self._last_number = seal.number
-            self._floor.ordinal = max(self._floor.ordinal, sealed)
+        self._rise()
+        sealed, in_flight = self.ordinal, self._in_flight
+        if sealed <= self.shared.floor:
+            warn_caller(
+                f"Ordinal {sealed} was sealed before this commit: the write floor is {self.shared.floor}. "
+                "Set writer.ordinal above it, or make the StageWriter with no ordinal= to have it follow the floor."
+            )
+        self.ordinal += 1  # first, so that no interruption leaves it at or below the floor
+        seal = StageOperation(self.stage.advance_write_floor(ordinal=sealed), self.stage, self.lock)
+        in_flight.seal, in_flight.sealed_writes, in_flight.writes = seal, in_flight.writes, []
+        self._last_number = seal.number
+        self.shared.raise_floor(sealed)
         return sealed
 
     def _ask_floor(self, attribute: str | None = None) -> int:
         floor = write_floor(self.stage, attribute)
-        with self._floor.lock:
-            self._floor.ordinal = max(self._floor.ordinal, floor)
+        self.shared.raise_floor(floor)
         return floor
 
     def _rise(self) -> None:
-        if self.follows_floor and self.ordinal <= self._floor.ordinal:
-            self.ordinal = self._floor.ordinal + 1
+        if self.follows_floor and self.ordinal <= self.shared.floor:
+            self.ordinal = self.shared.floor + 1

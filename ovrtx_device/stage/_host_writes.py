@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import reprlib
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 
 from ovrtx_device._core.errors import clean_up_after, run_all
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.published import HostValues
 from ovrtx_device.stage._attributes import (
     RESET_XFORM_STACK,
     USUAL_TYPES,
@@ -23,6 +25,7 @@ from ovrtx_device.stage._attributes import (
 )
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._ledger import UnsealedWrite
 from ovrtx_device.stage._operations import wait_until_idle
 from ovrtx_device.stage._paths import as_texts
 from ovrtx_device.stage._prims import Prims
@@ -123,7 +126,7 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
         tensors = describe_host(np.repeat(rows, len(prims) // len(rows), axis=0), stored)
     options = {"is_array": stored.is_array, "semantic": semantic_value(stored.semantic)}
     try:
-        return frames.write(prims.query, attribute, tensors, options)
+        operation = frames.write(prims.query, attribute, tensors, options)
     except (KeyboardInterrupt, SystemExit) as error:
         # The write may be queued with its operation lost, and its memory is about to go.
         clean_up_after(error, lambda: wait_until_idle(frames.stage))
@@ -132,6 +135,15 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
         if has_code(error, "INVALID_ARGUMENT"):
             raise TypeError(f"The stage does not take {attribute!r} as {stored} for these prims: {error}") from error
         raise
+    write = UnsealedWrite(frames.ordinal, None, functools.partial(_as_bytes, rows, len(prims), stored))
+    frames.shared.ledgers[attribute].note_write(prims.path_list, write)
+    return operation
+
+
+def _as_bytes(encoded: Any, count: int, stored: ValueType) -> HostValues:
+    arrays = list(encoded) * (count // len(encoded))
+    sizes = np.array([len(array) for array in arrays], np.int64) if stored.is_array else None
+    return HostValues(np.concatenate(arrays).view(np.uint8), sizes)
 
 
 def _one_each(each: Any, count: int) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 from ovrtx_device._core.operations import PendingOperation
@@ -14,8 +15,8 @@ class StageOperation(PendingOperation):
 
     __slots__ = ("_stage", "number")
 
-    def __init__(self, operation: Any, stage: Any) -> None:
-        super().__init__(operation)
+    def __init__(self, operation: Any, stage: Any, lock: threading.RLock) -> None:
+        super().__init__(operation, lock)
         self._stage, self.number = stage, raw_id(operation.op_id)
 
     def _resume_wait(self) -> None:

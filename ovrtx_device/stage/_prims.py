@@ -6,8 +6,6 @@ import contextlib
 import difflib
 import functools
 import re
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
@@ -15,29 +13,32 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device._core.errors import clean_up_after, close_after, run_all
+from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device.stage._columns import Column, read_columns
 from ovrtx_device.stage._errors import has_code, unless_destroyed
+from ovrtx_device.stage._ledger import PathList
 from ovrtx_device.stage._operations import wait_until_idle
 from ovrtx_device.stage._ovstage import LATEST, import_ovstage, raw_id, token_text
 from ovrtx_device.stage._paths import as_texts, check_paths, make_path_list
+from ovrtx_device.stage._shared import shared_state
 from ovrtx_device.stage._tensors import ValueType
-
-_lock = threading.RLock()
-_open: weakref.WeakValueDictionary[tuple[int, tuple[Any, ...]], Prims] = weakref.WeakValueDictionary()
 
 
 class Prims:
-    """A query for a list of paths. ovstage takes microseconds a path to make one, so all users of a list share it."""
+    """A query for a list of paths. ovstage takes microseconds a path to make one, so all users of a list share it.
+
+    Use it with the stage's lock. Reads also need ``HeldInterrupts``: one that is lost makes later writes fail for good.
+    """
 
     def __init__(self, stage: Any, paths: tuple[str, ...]) -> None:
-        self.stage, self.paths = stage, paths
+        self.stage, self.paths, self.path_list = stage, paths, PathList(paths)
         self._users = 0
         self._releases: list[Callable[[], object]] = []
         self._list_in_our_order: object = None
         try:
             self.dictionary = dictionary = import_ovstage().PathDictionary(stage)
             self._releases.append(dictionary.destroy)
-            self._path_list = path_list = make_path_list(dictionary, paths)
+            self._handle = path_list = make_path_list(dictionary, paths)
             self._releases.append(lambda: dictionary.destroy_path_list(path_list))
             self.query = query = stage.query_from_path_list(path_list)
             self._releases.append(lambda: query.release().wait())
@@ -48,23 +49,21 @@ class Prims:
     @classmethod
     def open(cls, stage: Any, paths: Iterable[str]) -> Prims:
         """Check ``paths``, and return their query. Call ``close`` once for each call of this."""
-        texts = as_texts(paths)
-        with _lock:
-            prims = _open.get((id(stage), texts))
-            if prims is None:
-                check_paths(texts)
-                prims = _open[id(stage), texts] = cls(stage, texts)
-            prims._users += 1
-            return prims
+        texts, open_prims = as_texts(paths), shared_state(stage).open_prims
+        prims: Prims | None = open_prims.get(texts)
+        if prims is None:
+            check_paths(texts)
+            prims = open_prims[texts] = cls(stage, texts)
+        prims._users += 1
+        return prims
 
     def close(self) -> None:
-        with _lock:
-            self._users -= 1
-            if self._users > 0:
-                return
-            _open.pop((id(self.stage), self.paths), None)
-            releases, self._releases = self._releases[::-1], []
-        run_all(functools.partial(unless_destroyed, release) for release in releases)
+        self._users -= 1
+        if self._users <= 0:
+            with HeldInterrupts():
+                shared_state(self.stage).open_prims.pop(self.paths, None)
+                releases, self._releases = self._releases[::-1], []
+                run_all(functools.partial(unless_destroyed, release) for release in releases)
 
     def __enter__(self) -> Self:
         return self
@@ -87,8 +86,8 @@ class Prims:
 
     def positions(self, column: Column) -> NDArray[Any]:
         """Where the prims of a column are in ``paths``. It counts them in a list of its own, usually a copy of ours."""
-        if column.prim_list not in (self._path_list, self._list_in_our_order):
-            theirs, ours = map(self.dictionary.get_paths, (column.prim_list, self._path_list))
+        if column.prim_list not in (self._handle, self._list_in_our_order):
+            theirs, ours = map(self.dictionary.get_paths, (column.prim_list, self._handle))
             if theirs != ours:
                 position = {path: index for index, path in enumerate(ours)}
                 return np.array([position[theirs[index]] for index in column.prims()])
@@ -122,7 +121,7 @@ class Prims:
 
     def near_name(self, attribute: str, usual: Iterable[str]) -> str | None:
         """The attribute of these prims, or out of ``usual``, that ``attribute`` looks like a misspelling of."""
-        with self.stage.query_from_path_list(self._path_list) as query:  # a query keeps the first list that it gave
+        with self.stage.query_from_path_list(self._handle) as query:  # a query keeps the first list that it gave
             names = {token_text(self.dictionary, raw_id(token)) for token in query.result().attributes}
         names.update(usual)
         likeness, name = max((_likeness(attribute, name), name) for name in names)
@@ -145,7 +144,7 @@ class Prims:
             everything.wait()
             with read_columns(self.stage, everything, self.dictionary.intern_token("usd-path")) as columns:
                 present = np.concatenate([np.empty((0, 1), np.uint64), *(column.host_values() for column in columns)])
-        ours = np.array([raw_id(path) for path in self.dictionary.get_paths(self._path_list)], np.uint64)
+        ours = np.array([raw_id(path) for path in self.dictionary.get_paths(self._handle)], np.uint64)
         return [self.paths[index] for index in np.flatnonzero(~np.isin(ours, present))]
 
 

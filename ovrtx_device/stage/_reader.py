@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from ovrtx_device._core.arrays import import_tensor, size_of, view_of
 from ovrtx_device._core.device import DeviceAdapter, adapt
 from ovrtx_device._core.dlpack_types import CUDA
+from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device._core.rows import whole_number
+from ovrtx_device._core.torch_order import make_torch_wait, unordered_torch_stream
 from ovrtx_device.stage._attributes import WORLD_MATRIX, require_name
 from ovrtx_device.stage._columns import Column
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._operations import write_floor
 from ovrtx_device.stage._ovstage import LATEST, has_placement, import_ovstage, path_text, require_stage, token_text
 from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._shared import shared_state
 from ovrtx_device.stage._tensors import ValueType
 
 wp.set_module_options({"enable_backward": False})
@@ -34,9 +37,9 @@ def read_attribute(
 ) -> Any:
     """Copy the latest sealed values of one attribute out of a stage, in the order of ``paths``.
 
-    The result is yours, on ``device``, and ready for its current stream. The call blocks until the stage has run what
-    is queued, and on a GPU it may wait for that stream too. From ovstage 0.3, fixed-size values stay on the GPU; array
-    attributes, and everything on 0.2, go through the host.
+    The result is yours, on ``device``, and ready for Warp's and torch's current streams. The call blocks until the
+    stage has run what is queued, and on a GPU it may wait for Warp's stream too. From ovstage 0.3, fixed-size values
+    stay on the GPU; array attributes, and everything on 0.2, go through the host.
 
     Args:
         stage: An ``ovstage.Stage``.
@@ -68,26 +71,30 @@ def read_attribute(
     """
     require_stage(stage)
     adapter = adapt(device)
-    stream = adapter.begin_hand_off()
+    adapter.begin_hand_off()
     require_name(attribute)
     end = LATEST if ordinal is None else whole_number(ordinal, "the ordinal", most=LATEST)
-    with Prims.open(stage, paths) as prims, adapter.made_current():
-        if not len(prims):
-            return []
-        try:
-            if end < LATEST:
-                _require_unchanged_since(prims, attribute, end)
-            if adapter.memory.is_cuda and has_placement():
-                values = _read_on_gpu(prims, attribute, end, adapter, stream)
-                if values is not None:
-                    return values
-            return _read_through_host(prims, attribute, end, adapter)
-        except RuntimeError as error:
-            if has_code(error, "WRITE_FLOOR_VIOLATION"):
-                error.add_note(f"{attribute!r} has been written since the last commit. Commit, and then read it.")
-            elif has_code(error, "OUT_OF_RANGE"):
-                error.add_note(_only_latest(attribute, end))
-            raise
+    with shared_state(stage).lock, HeldInterrupts(), Prims.open(stage, paths) as prims, adapter.made_current():
+        values = _read(prims, attribute, end, adapter) if len(prims) else []
+    make_torch_wait(adapter, unordered_torch_stream(adapter))
+    return values
+
+
+def _read(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdapter) -> Any:
+    try:
+        if ordinal < LATEST:
+            _require_unchanged_since(prims, attribute, ordinal)
+        if adapter.memory.is_cuda and has_placement():
+            values = _read_on_gpu(prims, attribute, ordinal, adapter)
+            if values is not None:
+                return values
+        return _read_through_host(prims, attribute, ordinal, adapter)
+    except RuntimeError as error:
+        if has_code(error, "WRITE_FLOOR_VIOLATION"):
+            error.add_note(f"{attribute!r} has been written since the last commit. Commit, and then read it.")
+        elif has_code(error, "OUT_OF_RANGE"):
+            error.add_note(_only_latest(attribute, ordinal))
+        raise
 
 
 def _only_latest(attribute: str, ordinal: int) -> str:
@@ -138,11 +145,10 @@ def _gather(rows: wp.array2d[wp.int32], table: wp.array2d[wp.uint8], out: wp.arr
     out[rows[0, i], byte] = table[rows[1, i], byte]
 
 
-def _read_on_gpu(
-    prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdapter, stream: wp.Stream | None
-) -> wp.array | None:
+def _read_on_gpu(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdapter) -> wp.array | None:
     """The values, unless they have to go through the host. With no event, a placed read is complete when it returns."""
     device = adapter.memory
+    stream = device.stream  # read once, since another thread's array.numpy() changes it for a moment
     try:
         with prims.read(attribute, ordinal, placement=import_ovstage().Placement(CUDA, device.ordinal)) as columns:
             stored = _common_type(prims, attribute, columns)
@@ -155,9 +161,9 @@ def _read_on_gpu(
                     table = import_tensor(column.tensor(), adapter, None, "the stage's values")
                     rows = wp.array(np.stack([prims.positions(column), column.rows()]), wp.int32, device=device)
                     inputs.append([rows, *(view_of(array, wp.uint8, (len(array), size)) for array in (table, out))])
-                    wp.launch(_gather, (len(column), size), inputs[-1], device=device)
+                    wp.launch(_gather, (len(column), size), inputs[-1], stream=stream)
             finally:
-                adapter.wait_for_stream(stream)  # the stage takes its memory back when the read ends
+                adapt(device).wait_for_stream(stream)  # the stage takes its memory back when the read ends
             return out
     except RuntimeError as error:
         if has_code(error, "NOT_SUPPORTED"):  # an array attribute, before 0.4

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
 
@@ -9,6 +10,7 @@ import warp as wp
 
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.errors import BusyError, ClosedError, clean_up_after, close_after, run_all
+from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import ring_of
 from ovrtx_device._core.rows import whole_number
@@ -79,7 +81,7 @@ class StageWriter:
         warn_about_imported_versions()
         self._frames = frames = Frames(stage, adapter)
         self._host_writer = HostWriter(frames)
-        self._rings: list[Ring] = []
+        self._rings: dict[Ring, weakref.ref[StageBinding]] = {}  # which outlive their bindings until a write is done
         self._device, self._lock, self._closed = device, frames.lock, False
         if ordinal is not None:
             self.ordinal = ordinal
@@ -115,9 +117,9 @@ class StageWriter:
     ) -> StageBinding:
         """Bind one attribute of some prims, for ``map_attribute_for_warp_writes`` or ``write_attribute_from_warp``.
 
-        Allocates the binding's buffers on the writer's device. They live until the binding or the writer is closed.
-        The first write creates any prim or attribute that the stage lacks. Blocks to compare the attribute with what
-        the stage holds, and warns of one that would have no effect, such as a misspelled name.
+        Allocates the binding's buffers on the writer's device. They live until the binding is closed or dropped, or the
+        writer is closed. The first write creates any prim or attribute that the stage lacks. Blocks to compare the
+        attribute with what the stage holds, and warns of one that would have no effect, such as a misspelled name.
 
         Args:
             paths: Absolute prim paths, each once, in the order of your data.
@@ -144,11 +146,12 @@ class StageWriter:
 
         Args:
             paths: Absolute paths of prims that the stage has, each once.
-            indices: For each prim, the index of its pose. By default, the prim's own index in ``paths``.
+            indices: For each prim, the index of its pose, or -1 to leave it out of the binding. By default, the prim's
+                own index in ``paths``.
             scales: One number for all, or one or three for each prim. By default, the world scale that each has now.
 
         Raises:
-            ValueError: A prim is missing, an index is negative, or the lengths do not agree.
+            ValueError: A prim is missing, an index is below -1, or the lengths do not agree.
             RuntimeError: The scales cannot be read, because the prims were cloned in the open frame. Commit first.
             ClosedError: The writer is closed.
         """
@@ -174,7 +177,7 @@ class StageWriter:
         """
         if (value is None) == (each is None):
             raise TypeError("set needs either one value for all the prims, or each= with one value for each.")
-        with self._lock:
+        with self._lock, HeldInterrupts():
             self._require_open()
             self._host_writer.set(paths, attribute, each if value is None else value, is_each=value is None)
 
@@ -190,17 +193,21 @@ class StageWriter:
         Raises:
             RuntimeError: A write failed, in this frame or in an earlier one that was not waited for. This frame is
                 then still open: write again what is missing, and commit again.
+            IndexError: A ``poses_to_matrices`` on this device met an index that no pose has. The frame is still open.
             BusyError: A binding is still mapped.
         """
         with self._lock:
             self._require_idle()
-            return self._frames.commit(wait)
+            sealed = self._frames.commit(wait)
+            self._free_dropped_bindings()
+            return sealed
 
     def flush(self) -> None:
         """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing."""
         with self._lock:
             self._require_idle()
             self._frames.flush()
+            self._free_dropped_bindings()
 
     def close(self) -> None:
         """Wait for everything in flight and close every binding. Seals nothing, and can be repeated.
@@ -225,16 +232,26 @@ class StageWriter:
         return f"<StageWriter on {self._device}, {'closed' if self._closed else f'at ordinal {self._frames.ordinal}'}>"
 
     def _bind(self, paths: Iterable[str], make: Callable[..., _Binding], *arguments: Any) -> _Binding:
-        with self._lock:
+        with self._lock, HeldInterrupts():
             self._require_open()
             prims = Prims.open(self._frames.stage, paths)
             try:
+                self._free_dropped_bindings(wait=True)
                 binding = make(self._frames, prims, *arguments)
             except BaseException as error:
                 clean_up_after(error, prims.close)
                 raise
-            self._rings = [*(ring for ring in self._rings if not ring.is_freed), ring_of(binding)]
+            self._rings[ring_of(binding)] = weakref.ref(binding)
             return binding
+
+    def _free_dropped_bindings(self, *, wait: bool = False) -> None:
+        """No finalizer does this, since it could strike in the middle of a call on the stage, or swallow Ctrl-C."""
+        for ring in [ring for ring, binding in self._rings.items() if ring.is_freed or binding() is None]:
+            for operation in ring.pending_operations() if wait else ():
+                operation.wait_without_raising()
+            ring.free_if_idle()
+            if ring.is_freed:
+                del self._rings[ring]
 
     def _require_open(self) -> None:
         if self._closed:

@@ -8,15 +8,18 @@ import pytest
 import warp as wp
 
 from ovrtx_device import (
+    BufferedBinding,
     DeviceMismatchError,
     map_attribute_for_warp_writes,
     map_render_var_for_warp_reads,
     resolve_device,
+    split_tiles,
     write_attribute_from_warp,
 )
 from ovrtx_device.graphs import CapturedFill
 from ovrtx_device.stage import StageWriter
-from tests.support import buffered, frame, nothing
+from ovrtx_device.testing import SimulationError, simulated_gpus
+from tests.support import buffered, frame, nothing, remove_the_join_with_torch
 
 
 def test_the_default_stream_is_passed_on_with_its_own_gpu_current(simulated, gpu, raw, graphs, mocker):
@@ -88,3 +91,20 @@ def test_a_stage_writers_device_an_imported_array_and_a_context_are_checked_too(
     mocker.patch.object(gpu, "is_primary", False)
     with pytest.raises(ValueError, match="primary"):
         resolve_device(gpu)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("is_joined", [True, False])
+def test_a_block_and_a_split_are_in_order_with_simulated_tensors(is_joined, raw, monkeypatch):
+    expectation = contextlib.nullcontext() if is_joined else pytest.raises(SimulationError, match="Race")
+    with expectation, simulated_gpus(1) as gpus, monkeypatch.context() as patches:
+        (gpu,), tiled, out = gpus.devices, wp.to_torch(wp.ones((2, 2))), wp.to_torch(wp.zeros((4, 1, 1)))
+        gpu.set_stream(gpus.non_blocking_stream(gpu))
+        if not is_joined:
+            remove_the_join_with_torch(patches)
+        split_tiles(tiled.fill_(2), out)
+        assert out.sum().item() == 8
+        with BufferedBinding(raw, gpu, count=4, dtype=float) as binding:
+            for value in (2, 4):
+                with map_attribute_for_warp_writes(binding, gpu) as values:
+                    assert wp.to_torch(values).add_(out.flatten()).max().item() == value

@@ -120,15 +120,15 @@ def test_only_an_array_attribute_can_be_resized(cpu, raw):
         binding.resize([1, 1, 1])
 
 
-def test_sizes_are_copied_and_a_set_of_them_warns(scene, device):
+def test_sizes_are_copied_and_a_set_of_them_is_refused(scene, device):
     sizes = np.array([1, 2, 3])
     with scene.bind(sizes) as binding:
         sizes[:] = 2
         write_attribute_from_warp(binding, ramp(6), device)
         assert scene.points() == cut([1, 2, 3])
-        with pytest.warns(RuntimeWarning, match="a set, which has no order") as caught:
-            binding.resize({5, 1, 3})
-    assert caught[0].filename == __file__
+        for unordered in ({5, 1, 3}, frozenset([5, 1, 3]), {5: "a", 1: "b", 3: "c"}):
+            with pytest.raises(TypeError, match=r"in the order of the prims, found a .*Pass a list"):
+                binding.resize(unordered)
 
 
 def test_buffers_grow_rarely_and_never_while_they_are_in_use(simulated, gpu, raw, mocker):

@@ -114,6 +114,42 @@ def test_a_graph_is_instantiated_at_a_launch_that_finds_no_executable():
         warp_internals.forget_executable(capture.graph)
 
 
+@pytest.mark.torch
+def test_an_array_from_torch_keeps_its_tensor(cpu):
+    import torch
+
+    tensor = torch.zeros(1)
+    assert warp_internals.tensor_of(wp.from_torch(tensor)) is tensor
+    assert warp_internals.tensor_of(wp.zeros(1, device=cpu)) is None
+
+
+def test_the_runtime_names_the_tape_that_is_recording(cpu):
+    with wp.Tape():
+        assert warp_internals.is_taping(cpu)
+    assert not warp_internals.is_taping(cpu)
+
+
+def test_a_graph_on_the_cpu_lists_its_operations_and_its_memory(cpu):
+    values = wp.zeros(4, device=cpu)
+    with wp.ScopedCapture(cpu) as capture:
+        values.fill_(1.0)
+        values.zero_()
+    assert warp_internals.host_operation_count(capture.graph) == 2
+    assert warp_internals.host_spans_of(capture.graph) == [(values.ptr, values.ptr + 16)]
+
+
+def test_copies_go_through_the_runtimes_core_with_the_target_second_and_the_source_third(gpu):
+    there, here, calls = wp.zeros(1, device=gpu), wp.zeros(1, device="cpu"), {}
+
+    def noting(name, function):
+        return lambda *arguments: function(*calls.setdefault(name, arguments))
+
+    with warp_internals.native_calls_through(gpu, lambda name, call: noting(name, call) if "memcpy" in name else call):
+        wp.copy(there, here)
+        wp.copy(here, there)
+    assert calls["wp_memcpy_h2d"][2] == calls["wp_memcpy_d2h"][1] == here.ptr
+
+
 def test_no_other_module_outside_testing_reaches_into_warp():
     internals = {
         "_ref",

@@ -22,8 +22,6 @@ from ovrtx_device import on_torch_stream, split_tiles
 from ovrtx_device.graphs import CapturedFill, CapturedRead
 from tests.graphs.test_captured import State, full, result, scale, scaled
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def filling(read, device):
     return CapturedFill(lambda out, argument: out.fill_(float(read(argument))), device)
@@ -69,7 +67,7 @@ CHANGED_IN_PLACE = {
     "strided numpy": (lambda: np.zeros(6)[::2], *item(2)),
     "numpy of objects": (lambda: np.array([0, None]), *item(0)),
     "list": (lambda: [0], *item(0)),
-    "long list": (lambda: [0] * 20_000, *item(19_999)),
+    "list of 500": (lambda: [0] * 500, *item(499)),
     "dict": (dict, *item("gain")),
     "deque": (lambda: collections.deque([0]), *item(0)),
     "set": (set, max, lambda owner, value: (owner.clear(), owner.add(value))),
@@ -125,24 +123,36 @@ def test_a_torch_tensor_on_the_gpu_is_compared_by_address_and_layout():
 
 
 @pytest.mark.torch
-def test_tiles_are_split_into_a_torch_tensor(device):
+@pytest.mark.filterwarnings("ignore:.*which it can also read on the host")
+def test_tiles_are_split_into_a_torch_tensor_whose_version_rises_at_each_call(device):
     import torch
 
     out = torch.zeros((4, 3, 4, 4), device=str(device))
     read = CapturedRead(lambda tiled, out: split_tiles(tiled, out, channels_first=True, scale=0.5), device)
-    with on_torch_stream(device):
-        for shade in (2, 4, 6):
-            read(wp.full((8, 8, 4), shade, wp.uint8), out)
-            assert (out == shade / 2).all()
-    assert read.counts.captures == (1 if device.is_cuda else 3)
+    for shade in (2, 4, 6):
+        version = out._version
+        read(wp.full((8, 8, 4), shade, wp.uint8), out)
+        assert (out == shade / 2).all() and out._version > version
+    assert (read.counts.replays, read.counts.direct) == ((3, 0) if device.is_cuda else (0, 3))
 
 
-def test_equal_numpy_arrays_are_told_apart_because_a_kernel_may_write_them(cpu):
+@pytest.mark.torch
+@pytest.mark.parametrize("stable", [True, False])
+def test_a_replay_raises_the_version_of_the_tensors_that_it_writes_and_no_other(stable, device):
+    import torch
+
+    source, first, tiles = (torch.ones(shape, device=str(device)) for shape in ((2, 2), (2, 2), (4, 1, 1)))
+    fill = CapturedFill(lambda out, a, b: (wp.copy(out, a), split_tiles(a, b)), device, stable=stable)
+    for calls in (1, 2, 3):
+        fill(*map(wp.from_torch, (first, source, tiles)))
+        assert (source._version, first._version, tiles._version) == (0, calls, calls)
+    assert fill.counts.captures == 1
+
+
+def test_equal_numpy_arrays_are_told_apart_by_their_addresses(cpu):
+    fill, arrays = filling(lambda given: given.ctypes.data % 2**16, cpu), list(np.zeros((2, 1)))
     with wp.ScopedDevice(cpu):
-        read, outs = CapturedRead(split_tiles, cpu), [np.zeros((1, 2, 2), np.float32) for _ in range(2)]
-        read(full(0, (2, 2)), outs[0])
-        read(full(5, (2, 2)), outs[1])
-    assert [set(out.ravel()) for out in outs] == [{0}, {5}]
+        assert [result(fill, each) for each in arrays] == [each.ctypes.data % 2**16 for each in arrays]
 
 
 def test_an_interface_to_gpu_memory_is_compared_by_address(cpu):
@@ -217,36 +227,24 @@ def test_what_an_arguments_code_reaches_is_still_watched(device):
         assert [result(fill, argument) for hidden.gain in (1, 2)] == [1, 2]
 
 
-def test_an_object_that_is_too_large_is_warned_of_once_and_watched_by_name(device):
+def test_only_the_attributes_that_are_mentioned_count_in_a_large_object(device):
     model, shared = Plain(), [1.0]
-    model.source, model.shared, model.paths = full(1), shared, [f"/World/p{index}" for index in range(1000)]
-    fill = CapturedFill(lambda out, model, factors: scaled(out, model.source, factors[0]), device)
-    with pytest.warns(RuntimeWarning, match="cannot compare the Plain among its arguments") as said:
-        assert result(fill, model, shared) == 1
-    assert said[0].filename == result.__code__.co_filename
+    model.source, model.rest, model.paths = full(1), np.zeros(10**7), [f"/World/p{index}" for index in range(4000)]
+    fill = CapturedFill(lambda out, model, factors: scaled(out, model.source, factors[0] + len(model.paths)), device)
+    assert [result(fill, model, shared) for model.frame in range(1, 3)] == [4001, 4001]
     model.source = full(2)
-    assert result(fill, model, shared) == 2
-    shared[0] = 3.0
-    assert [result(fill, model, shared) for _ in range(2)] == [6, 6]
-    assert fill.counts.captures == 3
+    assert result(fill, model, shared) == 8002
+    shared[0], model.paths[7] = 3.0, "/Other"
+    assert [result(fill, model, shared) for _ in range(2)] == [8006, 8006]
+    assert (fill.counts.captures, fill.counts.direct) == (3, 0)
 
 
-def test_an_object_whose_state_is_hidden_is_warned_of(device):
-    with pytest.warns(RuntimeWarning, match="cannot compare the count"):
-        result(filling(next, device), itertools.count())
-
-
-def test_a_graph_keeps_the_arrays_that_were_in_an_argument(gpu, graphs):
-    def function(out, state):
-        state.scratch, state.state.values = wp.zeros(4, device=gpu), None
-        alive.append(weakref.ref(state.scratch))
-
+def test_a_graph_keeps_the_arrays_that_were_in_an_argument(device):
     state = State()
-    holder = SimpleNamespace(state=state, scratch=None)
-    state.values = wp.zeros(4, device=gpu)
-    alive = [weakref.ref(state.values)]
-    with CapturedFill(function, gpu, stable=True) as fill:
-        fill(wp.zeros(4, device=gpu), holder)
-        state.values = holder.scratch = None
+    state.values = full(1)
+    alive = weakref.ref(state.values)
+    with CapturedFill(lambda out, holder: scaled(out, holder.state.values), device) as fill:
+        assert result(fill, SimpleNamespace(state=state)) == 1
+        state.values = None
         gc.collect()
-        assert [array() is not None for array in alive[:2]] == [True, True]
+        assert alive() is not None

@@ -65,6 +65,15 @@ def test_a_moving_buffer_is_filled_and_the_old_one_is_not(device, retarget):
     assert [set(out.numpy()) for out in outs] == [{10}, {20}, {30}]
 
 
+@pytest.mark.parametrize("step", [1, 2], ids=["contiguous", "strided"])
+def test_a_moving_fill_reads_and_keeps_what_the_array_held(step, device, retarget):
+    with CapturedFill(lambda out: scaled(out[:2], out[:2], 10.0), device, retarget=retarget) as fill:
+        for value in (1, 2, 3):
+            fill(out := full(value, 4 * step)[::step])
+            assert out.numpy().tolist() == [10 * value, 10 * value, value, value]
+        assert (fill.counts.captures, fill.counts.direct) == (1, 0)
+
+
 def test_a_moving_source_is_read(device, retarget):
     out, sources = full(-1), [full(value) for value in (1, 2, 3)]
     with CapturedRead(lambda source: scaled(out, source, 10.0), device, retarget=retarget) as read:
@@ -106,11 +115,11 @@ def test_capturing_while_a_pipelined_frame_is_in_flight(device, stage):
 def test_a_capture_first_waits_for_our_writes(cpu, mocker):
     raw = mocker.Mock(spec=["write_async"])
     with BufferedBinding(raw, cpu, count=4, dtype=float) as binding:
-        waits = []
-        fill = CapturedFill(lambda out: (waits.append(raw.write_async().wait.call_count), out.zero_()), cpu)
+        waits, fill = [], CapturedFill(lambda out: out.zero_(), cpu)
         for _ in range(2):
             with map_attribute_for_warp_writes(binding, cpu) as out:
                 fill(out)
+                waits.append(raw.write_async().wait.call_count)
     assert waits == [0, 1]
 
 
@@ -207,17 +216,12 @@ def test_a_replaced_input_is_noticed(reach, device):
 
 
 def test_states_that_are_swapped_each_step_cost_two_graphs(device):
-    states = SimpleNamespace(now=full(1), next=full(2), calls=0)
-
-    def function(out):
-        states.calls += 1
-        scaled(out, states.now)
-
-    fill = CapturedFill(function, device)
+    states = SimpleNamespace(now=full(1), next=full(2), frame=0)
+    fill = CapturedFill(lambda out: scaled(out, states.now), device)
     for expected in (1, 2) * 4:
         assert result(fill) == expected
-        states.now, states.next = states.next, states.now
-    assert states.calls == fill.counts.captures == 2
+        states.now, states.next, states.frame = states.next, states.now, states.frame + 1
+    assert (fill.counts.captures, fill.counts.direct) == (2, 0)
 
 
 def test_a_number_that_changes_each_frame_is_right_and_warned_of(device):
@@ -226,6 +230,7 @@ def test_a_number_that_changes_each_frame_is_right_and_warned_of(device):
     with pytest.warns(RuntimeWarning, match="'time' keeps changing"):
         for clock.time in map(float, range(8)):
             assert result(fill) == clock.time
+    assert (fill.counts.captures, fill.counts.direct) == (5, 3)
 
 
 def test_graphs_hold_their_arrays_and_are_bounded(cpu):

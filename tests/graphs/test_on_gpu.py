@@ -39,7 +39,7 @@ def values(*arrays):
 def require_allowed_outcome(captured, update, retarget, same_kind):
     """The driver may accept the change or refuse it as an invalid value, and must accept it within one class."""
     counts = captured.counts
-    answers = [answer[0].name for answer in update.spy_return_list]
+    answers = [answer[0].name for answer in update.spy_return_list[-1:]]
     print(answers, counts)
     allowed = {("CUDA_SUCCESS", 1, 0)} | (set() if same_kind else {("CUDA_ERROR_INVALID_VALUE", 0, 1)})
     assert (*answers, counts.retargets, counts.rebuilds) in (allowed if retarget else {(0, 0)})
@@ -207,19 +207,19 @@ def test_arrays_of_another_gpu_are_refused():
 def test_only_an_invalid_value_leads_to_a_rebuild(update, define, outcome, still_instantiated, cpu, mocker):
     from cuda.bindings.driver import CUresult
 
-    node = _copy_node.CopyNode(fills=True)
+    node = _copy_node.CopyNodes(wp.zeros(4, device=cpu), fills=True)
     node._driver = driver = mocker.Mock(CUresult=CUresult)
     driver.cuGraphExecMemcpyNodeSetParams.return_value = (getattr(CUresult, f"CUDA_{update}"),)
     driver.cuGraphMemcpyNodeSetParams.return_value = (getattr(CUresult, f"CUDA_{define}"),)
     driver.cuGraphExecDestroy.return_value = (CUresult.CUDA_SUCCESS,)
-    node._node, node._context, node._parameters = "node", "context", SimpleNamespace()
+    node._nodes, node._context = [("node", parameters := SimpleNamespace(), "dstDevice")], "context"
     node.graph = SimpleNamespace(graph_exec=ctypes.c_void_p(5), device=cpu)
     if outcome is RuntimeError:
         with pytest.raises(RuntimeError, match="CUDA_ERROR"):
             node.point_at(SimpleNamespace(ptr=64))
     else:
         assert node.point_at(SimpleNamespace(ptr=64)) == outcome
-    assert node._parameters.dstDevice == 64
+    assert parameters.dstDevice == 64
     assert (node.graph.graph_exec is not None) == still_instantiated == (not driver.cuGraphExecDestroy.called)
 
 
@@ -236,7 +236,7 @@ def test_closing_during_a_capture_is_refused_and_can_be_repeated_afterwards(devi
 def test_a_driver_error_while_the_copy_is_captured_is_raised(failing, cpu, mocker):
     from cuda.bindings.driver import CUresult
 
-    node, fine = _copy_node.CopyNode(fills=True), CUresult.CUDA_SUCCESS
+    node, fine = _copy_node.CopyNodes(wp.zeros(4, device=cpu), fills=True), CUresult.CUDA_SUCCESS
     node._driver = driver = mocker.Mock(CUresult=CUresult)
     driver.cuMemcpyAsync.return_value = (fine,)
     driver.cuStreamGetCaptureInfo.return_value = (fine, None, None, None, ["node"], 1)
@@ -245,4 +245,4 @@ def test_a_driver_error_while_the_copy_is_captured_is_raised(failing, cpu, mocke
     answer.return_value = (CUresult.CUDA_ERROR_UNKNOWN, *answer.return_value[1:])
     mocker.patch.object(wp, "copy")
     with pytest.raises(RuntimeError, match="CUDA_ERROR_UNKNOWN"):
-        node.capture(full(0), mocker.Mock())
+        node.capture_copy_in(mocker.Mock())

@@ -27,14 +27,14 @@ def test_a_capture_first_waits_for_a_pipelined_seal(gpu, doubles, graphs):
 def test_a_function_is_captured_with_its_device_and_a_stream_of_its_own_current(gpu, cpu, graphs):
     seen = {}
     for device in (gpu, cpu):
-        with CapturedFill(lambda out: seen.update({str(wp.get_device()): gpu.stream}), device, stable=True) as replay:
-            replay(wp.zeros(1, device=device))
-    assert list(seen) == ["cuda:1", "cpu"] and seen["cuda:1"] is not gpu.stream
+        with CapturedFill(lambda out: seen.update({str(wp.get_device()): id(gpu.stream)}), device, stable=True) as fill:
+            fill(wp.zeros(1, device=device))
+    assert list(seen) == ["cuda:1", "cpu"] and seen["cuda:1"] != id(gpu.stream)
 
 
 def test_a_copy_node_is_redefined_with_its_gpu_current(simulated, gpu, mocker):
-    node = object.__new__(_copy_node.CopyNode)
-    node._driver, node._end, node._node, node._parameters = mocker.Mock(), "dst", None, SimpleNamespace()
+    node = object.__new__(_copy_node.CopyNodes)
+    node._driver, node._nodes = mocker.Mock(), [(None, SimpleNamespace(), "dstDevice")]
     node.graph, seen = SimpleNamespace(graph_exec=None, device=gpu), []
     node._driver.cuGraphMemcpyNodeSetParams = lambda *_: seen.append(wp.get_device("cuda").alias) or (0,)
     simulated.devices[0].make_current()

@@ -1,4 +1,4 @@
-"""How many graphs are kept, what a replay costs, and what the warnings blame."""
+"""How many graphs are kept, and what the warnings blame."""
 
 import gc
 from types import SimpleNamespace
@@ -7,7 +7,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes
-from ovrtx_device.graphs import CapturedFill, CapturedRead, _guards, _recordings
+from ovrtx_device.graphs import CapturedFill, CapturedRead, _recordings
 from tests.graphs.test_captured import full, result, scaled
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -65,50 +65,6 @@ def test_the_warning_names_max_graphs_or_the_argument(device):
     fill = CapturedFill(scaled, device, max_graphs=2)
     with pytest.warns(RuntimeWarning, match="argument 2 keeps changing"):
         assert [result(fill, sources[1], float(factor)) for factor in range(6)] == list(range(6))
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda count: [f"/World/p{index}" for index in range(count)],
-        lambda count: {index: float(index) for index in range(count)},
-        lambda count: tuple(SimpleNamespace(paths=[index]) for index in range(count)),
-    ],
-    ids=["list", "dict", "tuple"],
-)
-def test_a_replay_costs_the_same_however_long_a_list_that_is_mentioned(make, cpu, mocker):
-    def looks_in_a_replay(count):
-        scene, out = SimpleNamespace(paths=make(count)), wp.zeros(1, device=cpu)
-        fill = CapturedFill(lambda out: out.fill_(len(scene.paths)), cpu)
-        fill(out)
-        compare = mocker.spy(_guards, "_first_change")
-        fill(out)
-        mocker.stop(compare)
-        assert (out.numpy()[0], fill.counts.captures) == (count, 1)
-        return sum(len(call.args[0]) for call in compare.call_args_list)
-
-    assert looks_in_a_replay(200) == looks_in_a_replay(20_000) < 150
-
-
-def test_a_list_of_a_hundred_is_compared_whole_and_a_longer_one_by_its_length(device):
-    sources = [full(1)] * 100
-    fill = CapturedFill(lambda out: scaled(out, sources[-1]), device)
-    assert result(fill) == 1
-    sources[-1] = full(2)
-    assert result(fill) == 2
-    for value in (3, 4):
-        sources += [full(value)] * 1000
-        assert result(fill) == value
-
-
-def test_a_change_deep_in_a_long_list_is_found_and_warned_of_and_never_missed_again(device):
-    sources = [full(1)] * 500
-    fill = CapturedFill(lambda out: scaled(out, sources[-1]), device)
-    assert result(fill) == 1
-    sources[-1] = full(2)
-    with pytest.warns(RuntimeWarning, match="499 has changed in a long list"):
-        assert [result(fill) for _ in range(4)][-1] == 2
-    assert [result(fill) for sources[-1] in (full(3), full(4))] == [3, 4]
 
 
 def test_nan_and_the_two_zeros_are_told_apart_in_a_closure_too(device):

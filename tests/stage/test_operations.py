@@ -117,10 +117,10 @@ def test_the_query_of_an_old_list_of_paths_goes_only_after_its_write(doubles, st
 
 
 def test_closing_releases_the_query_and_then_its_paths(doubles, writer, cpu):
-    publish(writer.bind(["/a"], "omni:xform", wp.mat44d), cpu)
+    publish(binding := writer.bind(["/a"], "omni:xform", wp.mat44d), cpu)
     writer.commit()
     before = len(doubles.calls())
-    writer.close()
+    binding.close()
     closing = [call.name for call in doubles.calls()[before:]]
     assert closing == ["Query.release", "Operation.wait", "PathDictionary.destroy_path_list", "PathDictionary.destroy"]
 

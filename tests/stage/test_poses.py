@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import warp as wp
 
-from ovrtx_device import ClosedError, write_attribute_from_warp
+from ovrtx_device import ClosedError, map_attribute_for_warp_writes, poses_to_matrices, write_attribute_from_warp
 from tests.stage.scenes import load
 from tests.support import held
 
@@ -152,7 +152,7 @@ def test_an_unsealed_clone_needs_a_commit_or_scales(robot, stage):
     [
         (["/Env/bass"], {}, ValueError, "'/Env/bass'"),
         (["/Env/bass"], {"scales": 1}, ValueError, "'/Env/bass'"),
-        (LINKS, {"indices": [0, -1, 2]}, ValueError, "'/Env/base/arm' is -1"),
+        (LINKS, {"indices": [0, -2, 2]}, ValueError, "'/Env/base/arm' is -2"),
         (LINKS, {"indices": [0, 1, 2**32]}, ValueError, "is 4294967296"),
         (LINKS, {"indices": [0, 1]}, ValueError, "3 prims, found 2"),
         (LINKS, {"indices": [0, 1, 2.5]}, TypeError, "integers"),
@@ -224,3 +224,24 @@ def test_a_binding_whose_buffer_lies_where_anothers_did_has_its_own_scales(robot
         robot.bind_poses(LINKS, scales=scale).write(poses)
         robot.commit()
         assert_close(world(stage, LINKS), matrices(host, [scale] * 3))
+
+
+def test_a_prim_whose_index_is_minus_one_stays_and_follows_its_parent(stage, writer, device):
+    load(stage, writer, USDA)
+    poses, local = random_poses(2), held(stage, LINKS[1:2], "omni:xform")[0].reshape(4, 4)
+    writer.bind_poses(LINKS, indices=[1, -1, 0], scales=[1, 2, 3]).write(wp.array(poses, wp.transform))
+    writer.commit()
+    base, hand = matrices(poses[::-1], [1, 3])
+    np.testing.assert_allclose(world(stage, LINKS), [base, local @ base, hand], atol=1e-5)
+
+
+def test_commit_raises_for_an_index_out_of_range_and_the_frame_stays_open(stage, writer, device):
+    load(stage, writer, USDA)
+    authored, poses, ordinal = held(stage, LINKS, "omni:xform"), random_poses(1), writer.ordinal
+    with map_attribute_for_warp_writes(writer.bind(LINKS, "omni:xform", wp.mat44d), device) as xforms:
+        poses_to_matrices(wp.array(poses, wp.transform), xforms, indices=wp.array([0, 1, -1], int))
+    with pytest.raises(IndexError, match="the index 1,"):
+        writer.commit()
+    assert writer.commit() == ordinal
+    expected = [matrices(poses, [1]).ravel(), *authored[1:]]
+    np.testing.assert_allclose(held(stage, LINKS, "omni:xform"), expected, atol=1e-6)

@@ -204,15 +204,15 @@ def test_plans_do_not_pile_up(cpu):
 
 
 @pytest.mark.filterwarnings("error")
-def test_rows_of_tiles_that_the_default_grid_leaves_unread_are_warned_of(cpu):
+def test_rows_of_tiles_that_the_default_grid_leaves_unread_are_refused(cpu):
     tiled = np.kron(np.arange(4, dtype=np.uint8).reshape(2, 2), np.ones((4, 4), np.uint8))
     too_low = np.zeros((4, 2, 4), np.uint8)
     for _ in range(2):
-        with pytest.warns(RuntimeWarning, match="only 2 of 4 rows of tiles.* pass columns=2") as said:
+        with pytest.raises(ValueError, match=r"only 2 of 4 rows of tiles.* pass columns=2"):
             split_tiles(tiled, too_low)
-        assert said[0].filename == __file__
-    assert too_low[:, 0, 0].tolist() == [0, 1, 0, 1]
+    assert not too_low.any()
     split_tiles(tiled, too_low, columns=2)
+    assert too_low[:, 0, 0].tolist() == [0, 1, 0, 1]
     split_tiles(tiled, np.zeros((3, 4, 4), np.uint8))  # the last row of a grid may be short of cameras
 
 

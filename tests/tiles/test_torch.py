@@ -1,14 +1,10 @@
-"""A torch tensor as out: when it may skip DLPack, and that it stays ordered behind torch's stream."""
-
-from types import SimpleNamespace
+"""A torch tensor as out: when it may skip DLPack, and what autograd learns of the write."""
 
 import pytest
 import warp as wp
 
 from ovrtx_device import DeviceMismatchError, split_tiles
-from ovrtx_device._tiles import split
 from ovrtx_device.testing import simulated_gpus
-from tests.gpu_support import non_blocking_stream, racing_on_purpose
 
 pytestmark = pytest.mark.torch
 
@@ -36,49 +32,23 @@ def test_a_tensor_on_the_host_is_refused_for_an_image_on_a_gpu():
         split_tiles(wp.ones((8, 8), float), torch.zeros((4, 4, 4)))
 
 
-@pytest.mark.parametrize(
-    ("gpu_index", "theirs", "ours", "is_blocking", "is_in_order"),
-    [
-        (1, 7, 7, False, True),
-        (1, 0, None, True, True),
-        (1, 0, 7, True, True),
-        (1, 0, 7, False, False),
-        (1, 9, 7, True, False),
-        (0, 7, 7, True, False),
-    ],
-)
-def test_dlpack_is_skipped_only_if_the_streams_are_in_order(gpu_index, theirs, ours, is_blocking, is_in_order, mocker):
+@pytest.mark.parametrize("form", ["tensor", "slice", "Warp view", "slice of a Warp view"])
+def test_autograd_refuses_a_tensor_that_was_refilled_after_it_was_saved(form, device):
     import torch
 
-    tensor, stream = torch.zeros(1), SimpleNamespace(cuda_stream=ours, is_blocking=is_blocking)
-    mocker.patch.multiple(torch.Tensor, is_cuda=True, get_device=lambda _: gpu_index)
-    mocker.patch.object(torch.cuda, "current_stream", {1: SimpleNamespace(cuda_stream=theirs)}.get)
-    adapter = SimpleNamespace(current_stream=lambda: stream, device=SimpleNamespace(ordinal=1))
-    assert (split._torch_tensor_in_order(tensor, adapter) is not None) == is_in_order
+    stack, weight = torch.zeros((4, 4, 4), device=str(device)), torch.ones(1, device=str(device), requires_grad=True)
+    out = wp.from_torch(stack) if "Warp" in form else stack
+    loss = (stack * weight).sum()
+    split_tiles(wp.ones((8, 8), float), out[:] if "slice" in form else out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("theirs", "ours", "as_tensor"),
-    [
-        *((theirs, ours, True) for theirs in ("default", "side") for ours in ("Warp's", "non-blocking")),
-        ("side", "Warp's", False),
-    ],
-)
-def test_a_split_comes_after_torchs_late_use_of_out(theirs, ours, as_tensor):
-    """The control passes a Warp array, so nothing orders it, and torch's late fill wipes the images."""
+def test_an_image_that_is_only_read_keeps_its_version_and_an_inference_tensor_has_none(device):
     import torch
 
-    gpu = wp.get_device("cuda:0")
-    tiled, tensor = wp.ones((8, 8), float, gpu), torch.zeros((4, 4, 4), device="cuda:0")
-    out = tensor if as_tensor else wp.from_torch(tensor)
-    side = torch.cuda.Stream() if theirs == "side" else torch.cuda.default_stream()
-    warps = gpu.stream if ours == "Warp's" else non_blocking_stream(gpu)
-    with racing_on_purpose(not as_tensor), wp.ScopedStream(warps), torch.cuda.stream(side):
-        for _ in range(2):  # the first loads the kernels, which can wait for the whole GPU
-            torch.cuda.synchronize()
-            torch.cuda._sleep(200_000_000)  # cycles
-            tensor.fill_(-1)
-            split_tiles(tiled, out)
-        torch.cuda.synchronize()
-    assert (tensor == (1 if as_tensor else -1)).all()
+    tiled = torch.ones((8, 8), device=str(device))
+    with torch.inference_mode():
+        out = torch.zeros((4, 4, 4), device=str(device))
+    split_tiles(tiled, out)
+    assert (tiled._version, out.mean().item()) == (0, 1)

@@ -11,7 +11,7 @@ from typing import Any
 
 from warp._src import context, types
 
-from ovrtx_device.graphs._copy_node import CopyNode
+from ovrtx_device.graphs._copy_node import CopyNodes
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import StreamFacts
 from ovrtx_device.testing._checker.warp_work import WarpWork
@@ -33,7 +33,7 @@ def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
     def watch(runtime: Any) -> None:
         hooks = _WarpHooks(runtime.core, watcher)
         patches.replace(runtime, "core", lambda core: _WatchedCore(core, hooks))
-        patches.replace(CopyNode, "point_at", hooks.retargeting)
+        patches.replace(CopyNodes, "point_at", hooks.retargeting)
 
     def starting(start: Callable[..., None]) -> Callable[..., None]:
         def started(runtime: Any, *args: Any, **kwargs: Any) -> None:
@@ -298,15 +298,15 @@ class _WarpHooks:
         if launched:
             self._watcher.replay(self._graphs.get(address_of(executable)), self._watcher.stream(stream))
 
-    def retargeting(self, point_at: Callable[[CopyNode, Any], Any]) -> Callable[[CopyNode, Any], Any]:
+    def retargeting(self, point_at: Callable[[CopyNodes, Any], Any]) -> Callable[[CopyNodes, Any], Any]:
         """``CapturedFill`` and ``CapturedRead`` aim a graph's copy through the driver, which Warp does not see."""
 
-        def aimed(node: CopyNode, array: Any) -> None:
+        def aimed(node: CopyNodes, array: Any) -> None:
             if graph := self._graphs.get(address_of(node.graph.graph)):
-                fills, view = node._end == "dst", _view_of(array)
-                graph.moving_copy = [Use(view, "a graph's copy", reads=not fills, writes=fills, anywhere=True)]
+                use = Use(_view_of(array), "a graph's copy", reads=True, writes=node.fills, anywhere=True)
+                graph.moving_copy = [use]
 
-        def call(node: CopyNode, array: Any) -> Any:
+        def call(node: CopyNodes, array: Any) -> Any:
             self._watcher.tell(aimed, node, array)
             return point_at(node, array)
 

@@ -52,6 +52,8 @@ class SimulatedDriver:
         """Held by Warp's native calls and by the wrappers of ovrtx and ovstage, since the tracker is not made for
         threads. CPU launches, torch operators, host reads and frees do not take it."""
         self.kept_until_verdict: list[object] = []
+        self.has_torch_tensors = False
+        """Whether torch has "started CUDA" here, so that our calls join its stream, which is the default one."""
         self._ordering = self.tracker.ordering
         self._findings = self.tracker.findings
         self._streams: dict[int, Stream] = {}

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import warp as wp
 
+from ovrtx_device._core import torch_order
+from ovrtx_device._core.device import DeviceAdapter
 from ovrtx_device._core.ring import Ring
 from ovrtx_device.graphs._captured import _Captured
 from ovrtx_device.testing._ordering.reports import user_site
@@ -24,8 +27,8 @@ _FIX_STALE = (
 def wrap_library(driver: SimulatedDriver, patch: Callable[..., None]) -> None:
     end_fill, replay = Ring._end_fill, _Captured._replay
 
-    def end_fill_and_lock(ring: Ring, slot: Any) -> None:
-        end_fill(ring, slot)
+    def end_fill_and_lock(ring: Ring, slot: Any, torch_stream: wp.Stream | None) -> None:
+        end_fill(ring, slot, torch_stream)
         ring_ref, slot_id = weakref.ref(ring), id(slot)
 
         def is_callers() -> bool:
@@ -37,15 +40,27 @@ def wrap_library(driver: SimulatedDriver, patch: Callable[..., None]) -> None:
         driver.memory.allow_writes_only_while(slot.memory.ptr or 0, is_callers)
 
     def check_and_replay(captured: Any, recording: Any, array: wp.array, arguments: tuple[Any, ...]) -> None:
-        # The first replay follows its capture, and a test may have mocked the capture.
+        # A test may have mocked the capture.
         if captured._device.is_cuda and isinstance(recording.graph, wp.Graph) and recording.graph.graph_exec:
             target = array if recording.staging is None else recording.staging
             graph = driver.graphs[recording.graph.graph.value]
             _require_fresh(driver, graph, lambda: captured._function(target, *arguments))
         replay(captured, recording, array, arguments)
 
+    patch(torch_order, current_handle=lambda ordinal: 0 if driver.has_torch_tensors else None)
+    patch(torch_order, torch_on_warps_stream=_on_torchs_stream)
     patch(Ring, _end_fill=end_fill_and_lock)
     patch(_Captured, _replay=check_and_replay)
+
+
+@contextlib.contextmanager
+def _on_torchs_stream(adapter: DeviceAdapter) -> Iterator[None]:
+    """Simulated tensors cannot leave the default stream, so here it is Warp that joins torch."""
+    theirs = torch_order.unordered_torch_stream(adapter)
+    torch_order.make_torch_wait(adapter, theirs)
+    with wp.ScopedStream(theirs, sync_enter=False):
+        yield
+    adapter.current_stream_after(theirs)
 
 
 def _require_fresh(driver: SimulatedDriver, graph: Graph, function: Callable[[], object]) -> None:

@@ -63,6 +63,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
             return real_to_torch(a, requires_grad)
         from ovrtx_device.testing._simulation import torch_tensors  # here, because it imports torch
 
+        driver.has_torch_tensors = True
         return torch_tensors.to_torch(real_to_torch, a, requires_grad)
 
     def remembering(init: Any) -> Any:

@@ -65,6 +65,20 @@ def test_the_buffer_that_a_captured_fill_is_pointed_at(machine, fenced):
 
 
 @both_ways
+def test_a_kernel_in_a_captured_fill_is_seen(machine, fenced):
+    with (
+        two_streams(machine, not fenced and "race") as (first, second, a, b),
+        wp.ScopedStream(first),
+        CapturedFill(lambda out: wp.launch(kernels.fill, 8, [out, 1.0]), machine.device, stable=True) as fill,
+    ):
+        fill(a)
+        if fenced:
+            second.wait_stream(first)
+        wp.copy(b, a, stream=second)
+        wp.synchronize()
+
+
+@both_ways
 def test_an_external_event_orders_two_graphs(machine, fenced):
     with two_streams(machine, not fenced and "race") as (first, second, a, b):
         event = wp.Event()

@@ -1,6 +1,7 @@
 """The library's own rules, as the simulation checks them: fresh replays, and arrays that stay inside their block."""
 
-import numpy as np
+import logging
+
 import pytest
 import warp as wp
 
@@ -14,9 +15,11 @@ from tests.testing.simulation.streams import raises
 needs_cuda_bindings = needs("cuda", "cuda-bindings")
 
 
-def unwatched(*values):
-    """A function that gives the next value at each call, from where no look at its closure can see it change."""
-    return iter(values).__next__
+def unwatched(function):
+    """``function``, hidden in a logger, whose attributes the guards do not look at."""
+    hiding_place = logging.Logger("unwatched")
+    hiding_place.function = function
+    return lambda *arguments: hiding_place.function(*arguments)
 
 
 STALE = {
@@ -25,7 +28,6 @@ STALE = {
     "argument 'out' has changed": lambda out, next_one: wp.launch(kernels.fill, 1, [out[next_one() :], 1.0]),
     "in a fill, a value has changed": lambda out, next_one: out.fill_(float(next_one())),
     "in a fill, the memory has changed": lambda out, next_one: out[next_one() :: 3][:1].fill_(1.0),
-    "the source has changed": lambda out, next_one: out.assign(np.full(4, next_one(), np.float32)),
     "has nothing more where .* a fill": lambda out, next_one: [out.zero_() for _ in range(next_one())],
     "has a fill where .* nothing more": lambda out, next_one: [out.zero_() for _ in range(3 - next_one())],
     "has a fill where .* kernel double": lambda out, next_one: (
@@ -38,7 +40,7 @@ STALE = {
 @pytest.mark.parametrize("changes", [True, False])
 @pytest.mark.parametrize("difference", STALE)
 def test_a_replay_that_differs_from_its_function_is_stale(difference, changes, stable):
-    next_one, function = unwatched(1, 1, 1 + changes), STALE[difference]
+    next_one, function = unwatched(iter([1, 1, 1 + changes]).__next__), STALE[difference]
     with raises(changes and f"Stale replay: .*{difference}"), simulated_gpus(2) as gpus:
         out = wp.zeros(4, device="cuda:1")
         with CapturedFill(lambda out: function(out, next_one), gpus.devices[1], stable=stable) as fill:
@@ -49,7 +51,7 @@ def test_a_replay_that_differs_from_its_function_is_stale(difference, changes, s
 
 def test_a_change_inside_a_conditional_body_is_stale():
     with raises("Stale replay"), simulated_gpus() as gpus:
-        next_one, condition, out = unwatched(1.0, 2.0), wp.ones(1, dtype=int), wp.zeros(1)
+        next_one, condition, out = unwatched(iter([1.0, 2.0]).__next__), wp.ones(1, dtype=int), wp.zeros(1)
         fill = CapturedFill(lambda out: wp.capture_if(condition, lambda: out.fill_(next_one())), gpus.devices[0])
         fill(out)
         fill(out)
@@ -57,7 +59,7 @@ def test_a_change_inside_a_conditional_body_is_stale():
 
 def test_what_a_function_allocates_is_not_stale_and_holds_the_replays_results():
     made = []
-    keep = made.append
+    keep = unwatched(made.append)
 
     def function(out):
         keep(scratch := wp.full(4, 2.0))

@@ -1,0 +1,58 @@
+"""Which memory a captured function works on, and the ways of sharing it that a graph would get wrong."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import warp as wp
+
+from ovrtx_device.graphs._reach import CannotReplay, Reach
+
+Span = tuple[int, int]
+"""The address of a first byte, and of the end."""
+
+
+class Spans:
+    def __init__(self, spans: Iterable[Span]) -> None:
+        ordered = sorted(span for span in spans if span[0] < span[1])
+        self._starts = [start for start, _ in ordered]
+        self._furthest_ends = list(itertools.accumulate((end for _, end in ordered), max))
+
+    def overlap(self, span: Span) -> bool:
+        count = bisect.bisect_left(self._starts, span[1])
+        return count > 0 and self._furthest_ends[count - 1] > span[0]
+
+
+def span_of(array: Any) -> Span:
+    """Of a Warp array, a NumPy array or a torch tensor."""
+    if isinstance(array, wp.array):
+        address, strides = array.ptr or 0, array.strides
+        if array.is_contiguous:
+            return address, address + array.shape[0] * strides[0]
+        size = wp.types.type_size_in_bytes(array.dtype)
+    elif isinstance(array, np.ndarray):
+        address, size, strides = array.ctypes.data, array.itemsize, array.strides
+    else:
+        address, size = array.data_ptr(), array.element_size()
+        strides = [stride * size for stride in array.stride()]
+    steps = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
+    return address + sum(min(step, 0) for step in steps), address + sum(max(step, 0) for step in steps) + size
+
+
+def require_one_device(reach: Reach, device: wp.Device) -> None:
+    """Work on another device would run once, at the capture."""
+    for array, name in reach.arrays:
+        if array.device is not device and array.size and not (array.pinned and device.is_cuda):
+            raise CannotReplay(f"it uses {name}, which is on {array.device}")
+
+
+def require_no_host_view(reach: Reach, used: Iterable[Span]) -> None:
+    """A graph's work runs after the function has returned, so the function would read this memory too early."""
+    spans = Spans(used)
+    for data, name in reach.host_data:
+        if spans.overlap(span_of(data)):
+            raise CannotReplay(f"its launches use the memory of {name}, which it can also read on the host")

@@ -1,0 +1,67 @@
+"""Our writes of one attribute of a stage: which bindings they outdate, and their values until ovstage can read them."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ovrtx_device._core.published import HostValues, Published
+
+
+class PathList:
+    """Some prim paths. Unlike a tuple it hashes at once, however long it is."""
+
+    def __init__(self, paths: tuple[str, ...]) -> None:
+        self.paths = paths
+
+    @functools.cached_property
+    def positions(self) -> dict[str, int]:
+        return {path: index for index, path in enumerate(self.paths)}
+
+    def overlaps(self, other: PathList) -> bool:
+        return other is self or not self.positions.keys().isdisjoint(other.positions.keys())
+
+
+class UnsealedWrite(NamedTuple):
+    ordinal: int
+    author: Published | None
+    """Whose values they are, if a binding wrote them."""
+    values: Callable[[], HostValues | None]
+    """Gives ``None`` if no copy was kept."""
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.unsealed: dict[PathList, UnsealedWrite] = {}
+        """The last write to each list of prims, the oldest first."""
+        self._bindings: weakref.WeakKeyDictionary[Published, PathList] = weakref.WeakKeyDictionary()
+        self._outdated_by: weakref.WeakKeyDictionary[PathList, list[weakref.ref[Published]]]
+        self._outdated_by = weakref.WeakKeyDictionary()
+
+    def add_binding(self, published: Published, prims: PathList) -> None:
+        """From now on, mark ``published`` as stale when anything else writes to one of ``prims``."""
+        self._bindings[published] = prims
+        self._outdated_by.clear()
+
+    def note_write(self, prims: PathList, write: UnsealedWrite) -> None:
+        self.unsealed.pop(prims, None)
+        self.unsealed[prims] = write
+        if (outdated := self._outdated_by.get(prims)) is None:
+            outdated = [weakref.ref(published) for published, bound in self._bindings.items() if prims.overlaps(bound)]
+            self._outdated_by[prims] = outdated
+        for reference in outdated:
+            if (published := reference()) is not None and published is not write.author:
+                published.is_stale = True
+
+    def remove_binding(self, published: Published, prims: PathList) -> None:
+        """Its buffers are about to be freed, so move any values that are still unsealed to the host."""
+        self._bindings.pop(published, None)
+        if (write := self.unsealed.get(prims)) is not None and write.author is published:
+            values = write.values()
+            self.unsealed[prims] = UnsealedWrite(write.ordinal, None, lambda: values)
+
+    def forget_sealed(self, floor: int) -> None:
+        if self.unsealed:
+            self.unsealed = {prims: write for prims, write in self.unsealed.items() if write.ordinal > floor}

@@ -1,0 +1,246 @@
+"""A block starts with the attribute's current values, and a block that raises changes nothing."""
+
+import contextlib
+import gc
+import weakref
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import warp as wp
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
+from ovrtx_device._core.device import adapt
+from ovrtx_device._core.published import published_through
+from ovrtx_device.stage import StageWriter, read_attribute, stage_config
+from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
+from tests.gpu_support import non_blocking_stream
+from tests.stage.scenes import load
+from tests.support import PATHS, bind_xforms, frame, held, make_renderer, xforms_in
+
+ACTIONS = ["block", "block", "block", "raise", "discard", "write", "list", "copy", "set", "resize", "commit", "rebind"]
+SIZES = st.lists(st.integers(0, 4), min_size=3, max_size=3)
+STEPS = st.lists(st.tuples(st.sampled_from(ACTIONS), st.integers(0, 11), st.integers(0, 11), SIZES), max_size=14)
+
+
+def stage_scene(device, is_array, stack):
+    """Two writers bind prims that overlap, in different orders. The stage has values already."""
+    import ovstage
+
+    stage = stack.enter_context(ovstage.Stage("scene", stage_config(device)))
+    writers = [stack.enter_context(StageWriter(stage, device)) for _ in range(2)]
+    load(stage, writers[0], "#usda 1.0\n" + "".join(f'def Cube "{name}" {{\n}}\n' for name in "abcd"))
+    writers[0].set(["/a", "/b", "/c", "/d"], "heat", np.float32([[7], [8]] if is_array else 7))
+    writers[0].commit()
+    paths = [["/a", "/b", "/c"], ["/d", "/c", "/a"]]
+
+    def found():
+        writers[0].commit()
+        return dict(zip(["/a", "/b", "/c", "/d"], held(stage, ["/a", "/b", "/c", "/d"], "heat"), strict=True))
+
+    return SimpleNamespace(
+        paths=paths,
+        model={f"/{name}": [7, 8] if is_array else [7] for name in "abcd"},
+        bind=lambda which, sizes, slots: writers[which].bind(paths[which], "heat", float, sizes, slots=slots),
+        set=lambda paths, rows: writers[1].set(
+            paths, "heat", each=[np.c_[row] for row in rows] if is_array else [row[0] for row in rows]
+        ),
+        found=lambda: (writers[1].flush(), found())[1],
+    )
+
+
+def ovrtx_scene(device, is_array, stack):
+    """A BufferedBinding and its raw binding take turns. ovrtx cannot be read, so the scene begins with a write."""
+    renderer = make_renderer(device)
+    stack.callback(renderer.destroy)
+    raw = (renderer.bind_array_attribute if is_array else renderer.bind_attribute)(PATHS, "heat", dtype="float32")
+    stack.callback(raw.unbind)
+    stack.enter_context(BufferedBinding(raw, device, count=3, sizes=[0] * 3 if is_array else None, slots=0))
+
+    def bind(which, sizes, slots):
+        if which and not is_array:
+            return raw
+        return stack.enter_context(BufferedBinding(raw, device, count=3, sizes=sizes, slots=slots))
+
+    def found():
+        if is_array:
+            return {path: np.from_dlpack(row) for path, row in renderer.read_array_attribute("heat", PATHS).items()}
+        return dict(zip(PATHS, np.from_dlpack(renderer.read_attribute("heat", PATHS)).reshape(3, 1), strict=True))
+
+    first = [wp.full(1, 7.0, device=device) for _ in PATHS] if is_array else wp.full(3, 7.0, device=device)
+    write_attribute_from_warp(raw, first, device)
+    return SimpleNamespace(paths=[PATHS, PATHS], model={path: [7] for path in PATHS}, bind=bind, set=None, found=found)
+
+
+def play(scene, device, is_array, slots, steps):
+    model, sizes = scene.model, [[2, 0, 3] if is_array else [1, 1, 1] for _ in range(2)]
+    bindings = [scene.bind(which, sizes[which] if is_array else None, slots) for which in range(2)]
+    streams = [device.stream, non_blocking_stream(device)] if device.is_cuda else []
+    for number, (action, one, other, new_sizes) in enumerate(steps, 10):
+        which = one % 2
+        binding, paths, ends = bindings[which], scene.paths[which], np.cumsum(sizes[which])
+        is_raw = not hasattr(binding, "discard")
+        if streams:
+            device.set_stream(streams[other % 2], sync=False)
+        values = np.arange(ends[-1], dtype=np.float32) + 100 * number
+        if action in ("block", "raise", "discard"):
+            current = [(model[path] + [0] * size)[:size] for path, size in zip(paths, sizes[which], strict=True)]
+            values, (start, stop) = (
+                np.concatenate(current).astype(np.float32),
+                sorted([one % (ends[-1] + 1), other % (ends[-1] + 1)]),
+            )
+            with contextlib.suppress(ZeroDivisionError), map_attribute_for_warp_writes(binding, device, float) as out:
+                assert out.numpy().tolist() == values.tolist()
+                values[start:stop] = number
+                if stop > start:
+                    out[int(start) : int(stop)].fill_(float(number))
+                if action == "raise" or (action == "discard" and is_raw):
+                    raise ZeroDivisionError
+                if action == "discard":
+                    binding.discard()
+        elif action in ("write", "list", "copy"):
+            parts = np.split(values, ends[:-1]) if is_array and action == "list" else None
+            data = [wp.array(part, device=device) for part in parts] if parts else wp.array(values, device=device)
+            write_attribute_from_warp(binding, data, device, wait=action != "copy" or is_raw)
+            for array in data if parts else [data]:
+                array.fill_(-1.0)
+            if streams:
+                wp.synchronize_stream(device.stream)  # before the arrays go
+        elif action == "set" and scene.set:
+            chosen = sorted({paths[one % 3], paths[other % 3]})
+            rows = [[number + 0.5] * (size if is_array else 1) for size in new_sizes[: len(chosen)]]
+            scene.set(chosen, rows)
+            model.update(zip(chosen, rows, strict=True))
+        elif action == "resize" and is_array:
+            binding.resize(new_sizes)
+            sizes[which] = new_sizes
+        elif action == "rebind" and not is_raw:
+            if other % 3:
+                binding.close()
+            bindings[which] = binding = None
+            bindings[which] = scene.bind(which, sizes[which] if is_array else None, slots)
+        if action in ("block", "write", "list", "copy"):
+            model.update(zip(paths, (part.tolist() for part in np.split(values, ends[:-1])), strict=True))
+        if action == "commit" or number == 9 + len(steps):
+            assert {path: row.tolist() for path, row in scene.found().items()} == model
+    wp.synchronize_device(device)
+
+
+SCENES = [pytest.param(stage_scene, marks=pytest.mark.ovstage), ovrtx_scene]
+
+
+@pytest.mark.parametrize("is_array", [False, True])
+@pytest.mark.parametrize("make", SCENES)
+@settings(max_examples=60)
+@given(slots=st.integers(1, 3), steps=STEPS)
+def test_any_sequence_matches_a_numpy_model(make, is_array, device, slots, steps):
+    with contextlib.ExitStack() as stack:
+        if device.is_cuda:
+            stack.callback(device.set_stream, device.stream)
+        play(make(device, is_array, stack), device, is_array, slots, steps)
+
+
+@pytest.mark.parametrize("is_array", [False, True])
+@pytest.mark.parametrize("make", SCENES)
+@settings(max_examples=15, phases=[Phase.generate])  # shrinking would take minutes
+@given(slots=st.integers(1, 3), steps=STEPS)
+def test_no_sequence_has_a_race(make, is_array, slots, steps):
+    with simulated_gpus(2) as gpus, ovrtx_doubles(), contextlib.ExitStack() as stack:
+        play(make(gpus.devices[1], is_array, stack), gpus.devices[1], is_array, slots, steps)
+
+
+def test_a_first_raw_block_that_raises_keeps_nothing_and_the_copy_dies_with_its_binding(device):
+    renderer = make_renderer(device)
+    raw = bind_xforms(renderer)
+    with pytest.raises(ZeroDivisionError), map_attribute_for_warp_writes(raw, device):
+        raise ZeroDivisionError
+    assert published_through(raw, adapt(device)).values is None
+    with map_attribute_for_warp_writes(raw, device) as out:
+        out.fill_(1.0)
+    assert (xforms_in(renderer) == 1).all()
+    copy = weakref.ref(published_through(raw, adapt(device)).values.memory)
+    raw.unbind()
+    renderer.destroy()
+    del raw, out
+    gc.collect()
+    assert copy() is None
+
+
+def test_a_raw_binding_that_is_only_written_keeps_no_copy(device, raw):
+    write_attribute_from_warp(raw, wp.zeros(3), device)
+    assert published_through(raw, adapt(device), create=False) is None
+
+
+def test_a_buffered_binding_starts_with_zeros_until_something_is_published(device, raw):
+    with BufferedBinding(raw, device, count=2, dtype=float, slots=1) as binding:
+        for _ in range(2):
+            with map_attribute_for_warp_writes(binding, device) as out:
+                assert out.numpy().tolist() == [0, 0]
+                out.fill_(5.0)
+                binding.discard()
+
+
+@pytest.fixture
+def writer(stage, device):
+    with StageWriter(stage, device) as writer:
+        moved = 'double3 xformOp:translate = (7, 0, 0)\nuniform token[] xformOpOrder = ["xformOp:translate"]'
+        cube = f'def Cube "a" {{\n{moved}\n}}'
+        load(stage, writer, f'#usda 1.0\ndef Xform "e0" {{\n{moved}\n{cube}\n}}')
+        writer.set(["/e0/a"], "count", 3)
+        writer.set(["/e0/a"], "heat", np.float32([[1], [2]]))
+        writer.commit()
+        yield writer
+
+
+@pytest.mark.ovstage
+@pytest.mark.parametrize(("how", "x"), [("bind", 7), ("bind_poses", 14)])
+def test_a_first_block_that_writes_nothing_moves_nothing(how, x, stage, writer, device):
+    arguments = ("omni:xform", wp.mat44d) if how == "bind" else ()
+    with map_attribute_for_warp_writes(getattr(writer, how)(["/e0/a"], *arguments), device) as xforms:
+        assert xforms.numpy()[0, 3, 0] == x
+    writer.commit()
+    assert read_attribute(stage, ["/e0/a"], "omni:fabric:worldMatrix", device).numpy()[0, 3, 0] == 14
+
+
+@pytest.mark.ovstage
+def test_a_prim_with_no_value_starts_at_zero_or_with_the_identity(writer, device):
+    for attribute, dtype, expected in [("omni:xform", wp.mat44d, np.eye(4)), ("mass", float, 0)]:
+        with map_attribute_for_warp_writes(writer.bind(["/new"], attribute, dtype), device) as values:
+            assert np.array_equal(values.numpy()[0], expected)
+
+
+@pytest.mark.ovstage
+@pytest.mark.parametrize(
+    ("attribute", "dtype", "sizes"), [("size", wp.float64, None), ("count", int, None), ("heat", float, [2, 2])]
+)
+def test_a_clone_of_the_open_frame_must_be_filled_whole_since_it_cannot_be_read(
+    attribute, dtype, sizes, stage, writer, device
+):
+    stage.clone("/e0", ["/e1", "/e2"], writer.ordinal)
+    binding = writer.bind(["/e1/a", "/e2/a"], attribute, dtype, sizes)
+    with (
+        pytest.raises(RuntimeError, match=rf"left '{attribute}' of '/e2/a' unwritten.* Call commit\(\)"),
+        map_attribute_for_warp_writes(binding, device) as values,
+    ):
+        values[: len(values) - 1].fill_(5)
+    for rows in (len(values), 1):
+        with map_attribute_for_warp_writes(binding, device) as values:
+            values[:rows].fill_(rows + 10)
+    writer.commit()
+    assert np.concatenate(held(stage, ["/e1/a", "/e2/a"], attribute)).tolist() == [
+        11,
+        *[len(values) + 10] * (len(values) - 1),
+    ]
+
+
+@pytest.mark.ovstage
+def test_bindings_of_other_prims_do_not_make_a_block_read_the_stage_again(stage, writer, device, mocker):
+    bindings = [writer.bind([path], "omni:xform", wp.mat44d) for path in ("/e0", "/e0/a")]
+    reads = mocker.spy(stage, "read_attributes")
+    for value in range(3):
+        for binding in bindings:
+            frame(binding, device, value)
+        writer.commit()
+    assert reads.call_count == 2
