@@ -191,6 +191,7 @@ def _read_through_host(prims: Prims, attribute: str, ordinal: int, adapter: Devi
 
 def _upload(values: NDArray[Any], stored: ValueType, adapter: DeviceAdapter) -> wp.array:
     scalars = wp.array(values.ravel(), wp.dtype_from_numpy(stored.scalar), device=adapter.memory)
+    adapter.wait_for_stream(adapter.current_stream())  # so that the caller may drop the result at once
     return view_of(scalars, stored.warp_dtype(), (values.size // stored.lanes,))
 
 

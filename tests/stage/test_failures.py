@@ -95,3 +95,10 @@ def test_a_read_has_its_gpu_current(gpu, doubles, mocker):
         mocker.patch.object(stage, "read_attributes", note_the_gpu)
         read_attribute(stage, CUBES, "size", gpu)
         assert (current, wp.get_device("cuda").ordinal) == ({1}, 0)
+
+
+def test_an_array_attribute_that_was_read_may_be_dropped_at_once(gpu, doubles):
+    """The simulation reports memory that is freed under its upload."""
+    with doubles.ovstage.Stage("scene") as stage, StageWriter(stage, gpu) as writer:
+        load(stage, writer, ROOM)
+        assert len(read_attribute(stage, ["/Room/flag"], "points", gpu)[0]) == 2
