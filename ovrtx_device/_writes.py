@@ -90,20 +90,20 @@ def map_attribute_for_warp_writes(
     def end(has_raised: bool) -> None:
         try:
             stream = adapter.current_stream_after(entered)
-            is_copied = published is not None and _is_one_run(array) and not has_open_capture(adapter.memory)
+            is_copied = published is not None and _is_contiguous_array(array) and not has_open_capture(adapter.memory)
             rejoin_torch(adapter, torch_stream, for_fence=not is_copied)
             if published is not None and array is not None and is_copied:
                 published.stream = stream
                 if has_raised:  # ovrtx cannot cancel a mapping
                     published.restore(adapter, array)
                 else:
-                    published.keep_copy(adapter, [_run_of(array)])
+                    published.keep_copy(adapter, [_address_and_size(array)])
         finally:
             ovrtx_api.unmap(mapping, adapter)
 
     try:
         array = import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
-        if published is not None and _is_one_run(array):  # ovrtx leaves a new mapping's contents undefined
+        if published is not None and _is_contiguous_array(array):  # ovrtx leaves a new mapping's contents undefined
             published.is_kept_for_mappings = True
             published.follow(adapter)
             published.restore(adapter, array)
@@ -115,12 +115,12 @@ def map_attribute_for_warp_writes(
     end(has_raised=False)
 
 
-def _is_one_run(array: Any) -> bool:
-    """Only a test's stand-in is not."""
+def _is_contiguous_array(array: Any) -> bool:
+    """A mapping from ovrtx is taken to be contiguous. A test's mock of one may be anything."""
     return type(array) is wp.array and array.is_contiguous
 
 
-def _run_of(array: wp.array) -> tuple[int, int]:
+def _address_and_size(array: wp.array) -> tuple[int, int]:
     """The address of a contiguous array, and its number of bytes."""
     return array.ptr or 0, array.size * size_of(array.dtype)
 
@@ -190,4 +190,4 @@ def _keep_written(adapter: DeviceAdapter, published: Published, data: Any) -> No
     published.follow(adapter)
     if all(isinstance(array, wp.array) for array in arrays):
         sizes = np.array([len(array) for array in arrays], np.int64) if is_array else None
-        published.keep_copy(adapter, [_run_of(array) for array in arrays], sizes)
+        published.keep_copy(adapter, [_address_and_size(array) for array in arrays], sizes)

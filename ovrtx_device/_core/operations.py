@@ -26,7 +26,7 @@ class PendingOperation:
 
     @property
     def has_run(self) -> bool:
-        """Whether a wait has shown that it has."""
+        """Whether a wait for the operation has returned."""
         return self._waited
 
     def wait_without_raising(self) -> None:

@@ -28,7 +28,7 @@ def _poses_to_matrices(
     orientations: wp.array2d[Any],
     scales: wp.array2d[Any],  # no columns for none, or one for all axes
     indices: wp.array2d[wp.int32],  # no columns for none, or two for the halves of 64 bits
-    bad_index: wp.uint64,  # the address of the adapter's
+    bad_index: wp.uint64,  # the address of DeviceAdapter.bad_index
     out: wp.array[wp.mat44d],
 ) -> None:
     i = wp.tid()

@@ -1,4 +1,4 @@
-"""Program order with torch, which has a current stream of its own. Nothing here imports torch or blocks the host.
+"""Program order with torch, which has a current stream of its own. Nothing here imports torch.
 
 A call joins torch's stream whichever arrays it is given, since a Warp array does not show that torch has a view of it.
 """
@@ -36,7 +36,8 @@ def stream_for(adapter: DeviceAdapter, handle: int) -> wp.Stream:
 def unordered_torch_stream(adapter: DeviceAdapter, *, for_fence: bool = False) -> wp.Stream | None:
     """Torch's current stream, unless CUDA runs it in program order with Warp's already.
 
-    CUDA orders the default stream with a blocking one only when that gets new work. With ``for_fence``, it gets some.
+    A blocking stream waits for the default stream only when it is given new work. Pass ``for_fence`` if its handle is
+    about to be used as a fence with no such work: an event is then recorded on it.
     """
     if not adapter.has_real_streams or (handle := current_handle(adapter.device.ordinal)) is None:
         return None
@@ -111,7 +112,7 @@ def note_write(adapter: DeviceAdapter, written: Any) -> None:
     """If this is a torch tensor or a Warp view of one, raise its version, so that autograd refuses its old values."""
     while isinstance(written, wp.array):
         written = owner_of(written) if (tensor := tensor_of(written)) is None else tensor
-    if written is not None and is_tensor(written) and not written.is_inference():
+    if is_tensor(written) and not written.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(written)
         if adapter.tensors_written is not None:
             adapter.tensors_written.append(written)
