@@ -25,18 +25,19 @@ class BufferedBinding(RingBinding):
     """An ovrtx binding with a ring of kept buffers in front: pass it wherever the binding went.
 
     A frame allocates nothing, and array attributes can be mapped. The buffers are allocated on ``device`` now and live
-    until ``close``, which leaves ``binding`` bound. A block starts with what was last published; ovrtx cannot tell us
-    the values before that, so until then it starts with zeros. Mapping blocks only if ovrtx has not yet taken the write
-    from ``slots`` frames ago. ovrtx reports a write that failed to the next wait of any kind, which is usually that of
-    ``step``, and otherwise this one.
+    until ``close``, which leaves ``binding`` bound. A block starts with what was last published through ``binding``, so
+    the buffer that holds those values lives as long as ``binding`` does. ovrtx cannot tell us the values before that,
+    so until then a block starts with zeros. Mapping blocks only if ovrtx has not yet taken the write from ``slots``
+    frames ago. ovrtx reports a write that failed to the next wait of any kind, which is usually that of ``step``, and
+    otherwise this one.
 
     Args:
         binding: From ovrtx's ``bind_attribute`` or ``bind_array_attribute``.
         device: The resolved Warp device.
-        count: The number of prims, which an ovrtx binding does not tell.
+        count: The number of prims, which ovrtx bindings do not expose.
         sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
         dtype: The Warp type of one value. By default it follows from the binding.
-        slots: How many buffers to rotate. With 0 nothing is allocated, and it only publishes your own arrays.
+        slots: How many buffers to rotate. With 0 it has none, and only publishes your own arrays.
 
     Raises:
         TypeError: ``count``, ``sizes`` or ``dtype`` is missing or does not fit the binding.
@@ -78,7 +79,7 @@ class BufferedBinding(RingBinding):
         is_array = ovrtx_api.is_array(binding)
         if sizes is None and (is_array or count is None):
             needed = "sizes=, the length of each prim's array" if is_array else "count=, the number of prims"
-            raise TypeError(f"BufferedBinding needs {needed}. An ovrtx binding does not tell it.")
+            raise TypeError(f"BufferedBinding needs {needed}. ovrtx bindings do not expose their size.")
         if sizes is not None and is_array is False:
             raise TypeError("Expected count= for a fixed-size attribute, found sizes=. See bind_array_attribute.")
         ovrtx_api.require_writable_from_warp(binding)

@@ -104,7 +104,7 @@ def map_attribute_for_warp_writes(
     try:
         array = import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
         if published is not None and _is_contiguous_array(array):  # ovrtx leaves a new mapping's contents undefined
-            published.is_kept_for_mappings = True
+            published.is_needed = True
             published.follow(adapter)
             published.restore(adapter, array)
         join_torch(adapter, torch_stream)
@@ -177,7 +177,7 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
     try:
         with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
             binding.write(data, **ovrtx_api.write_options(handle_of(stream)))
-        if published is not None and (published.users or published.is_kept_for_mappings):
+        if published is not None and published.is_needed:
             _keep_written(adapter, published, data)
     finally:
         keep_alive_until_done(adapter, stream, (data, published))

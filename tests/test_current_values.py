@@ -57,7 +57,7 @@ def ovrtx_scene(device, is_array, stack):
     stack.callback(renderer.destroy)
     raw = (renderer.bind_array_attribute if is_array else renderer.bind_attribute)(PATHS, "heat", dtype="float32")
     stack.callback(raw.unbind)
-    stack.enter_context(BufferedBinding(raw, device, count=3, sizes=[0] * 3 if is_array else None, slots=0))
+    BufferedBinding(raw, device, count=3, sizes=[0] * 3 if is_array else None).close()  # so that writes leave a copy
 
     def bind(which, sizes, slots):
         if which and not is_array:
@@ -171,6 +171,33 @@ def test_a_first_raw_block_that_raises_keeps_nothing_and_the_copy_dies_with_its_
 def test_a_raw_binding_that_is_only_written_keeps_no_copy(device, raw):
     write_attribute_from_warp(raw, wp.zeros(3), device)
     assert published_through(raw, adapt(device), create=False) is None
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_a_block_starts_with_what_a_binding_without_slots_wrote(as_list, device):
+    with contextlib.ExitStack() as stack:
+        scene = ovrtx_scene(device, True, stack)
+        mapped, written = scene.bind(0, [2, 0, 1], 2), scene.bind(0, [2, 0, 1], 0)
+        rows = [wp.array(row, float, device=device) for row in ([1, 2], [], [3])]
+        write_attribute_from_warp(written, rows if as_list else wp.array([1, 2, 3], float, device=device), device)
+        with map_attribute_for_warp_writes(mapped, device, float) as out:
+            out[:1].fill_(9.0)
+        assert [row.tolist() for row in scene.found().values()] == [[9, 2], [], [3]]
+
+
+@pytest.mark.parametrize("then", ["raw", "buffered"])
+def test_the_values_outlive_the_buffered_binding_that_published_them(then, device):
+    with contextlib.ExitStack() as stack:
+        renderer = make_renderer(device)
+        stack.callback(renderer.destroy)
+        raw = bind_xforms(renderer)
+        stack.callback(raw.unbind)
+        with BufferedBinding(raw, device, count=3) as first:
+            frame(first, device, 1.0)
+        second = raw if then == "raw" else stack.enter_context(BufferedBinding(raw, device, count=3))
+        with map_attribute_for_warp_writes(second, device, wp.mat44d) as out:
+            out[:1].zero_()
+        assert xforms_in(renderer).sum(axis=(1, 2)).tolist() == [0, 16, 16]
 
 
 def test_a_buffered_binding_starts_with_zeros_until_something_is_published(device, raw):

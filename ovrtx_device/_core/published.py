@@ -44,9 +44,8 @@ class Published:
         self.values: Values | None = None
         self.is_stale = False
         """Whether the attribute may have been given other values, so that it has to be read."""
-        self.users = 0
-        """How many open rings publish to the attribute."""
-        self.is_kept_for_mappings = False
+        self.is_needed = False
+        """Whether a block may ever start with the values, so that a write has to leave a copy."""
         self.stream: wp.Stream | None = None
         """All use of the values so far is ordered before the end of this stream."""
         self._copy: wp.array | None = None
@@ -70,16 +69,14 @@ class Published:
         if values is not None and values.memory is self._upload():  # the block's end drops it
             keep_alive_until_done(adapter, self.stream, values.memory)
 
-    def keep_copy(self, adapter: DeviceAdapter, parts: Sequence[tuple[int, int]], sizes: Any = None) -> None:
-        """Remember the values that lie in these runs of device memory, each given as its address and its bytes."""
-        byte_count, offset = parts[0][1] if len(parts) == 1 else sum(length for _, length in parts), 0
+    def keep_copy(self, adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], sizes: Any = None) -> None:
+        """Remember the values that lie in these runs of device memory."""
+        byte_count = runs[0][1] if len(runs) == 1 else sum(length for _, length in runs)
         if self._copy is None or self._copy.capacity < byte_count:
             keep_alive_until_done(adapter, self.stream, self._copy)
             with adapter.made_current():
                 self._copy = wp.empty((-(-byte_count // 16), 16), wp.uint8, self.device)
-        for address, length in parts:
-            adapter.copy(self._copy, offset, address, length)
-            offset += length
+        gather(adapter, runs, self._copy)
         self.values = Values(self._copy, byte_count, sizes)
 
     def restore(self, adapter: DeviceAdapter, mapped: wp.array) -> None:
@@ -102,10 +99,16 @@ class Published:
         rows = view_of(values.memory, wp.uint8, (values.byte_count // value_size, value_size))
         return HostValues(np.array(rows.numpy()), values.sizes)
 
-    def remove_user(self) -> None:
-        self.users -= 1
-        if not (self.users or self.is_kept_for_mappings):
-            self.values = self._copy = None
+    def forget(self) -> None:
+        self.values = self._copy = None
+
+
+def gather(adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], target: wp.array) -> None:
+    """Copy runs of device memory, each given as its address and its number of bytes, back to back into ``target``."""
+    offset = 0
+    for address, length in runs:
+        adapter.copy(target, offset, address, length)
+        offset += length
 
 
 _by_binding: dict[int, tuple[object, Published]] = {}

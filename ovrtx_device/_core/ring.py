@@ -10,7 +10,7 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._core.arrays import size_of, view_as, view_of
+from ovrtx_device._core.arrays import view_as, view_of
 from ovrtx_device._core.device import DeviceAdapter, handle_of
 from ovrtx_device._core.errors import BusyError, ClosedError, clean_up_after, run_all
 from ovrtx_device._core.lifetimes import (
@@ -20,7 +20,7 @@ from ovrtx_device._core.lifetimes import (
     run_postponed_clean_ups,
 )
 from ovrtx_device._core.operations import PendingOperation
-from ovrtx_device._core.published import Values
+from ovrtx_device._core.published import Values, gather
 from ovrtx_device._core.rows import MOST_VALUES, Location, Rows, whole_number
 from ovrtx_device._core.slots import Consumer, Slot, drain
 from ovrtx_device._core.torch_order import (
@@ -53,7 +53,7 @@ class Ring:
         for slot in self._slots:  # last, so that running out of memory half way frees nothing that is being zeroed
             slot.memory = wp.zeros(rows.total, rows.dtype, adapter.memory)
         register_operation_owner(adapter, self)
-        consumer.published.users += 1
+        consumer.published.is_needed |= count > 0
 
     def __str__(self) -> str:
         return f"{self.consumer} on {self.rows.count} prims, on {self.adapter.device}"
@@ -113,14 +113,18 @@ class Ring:
         with self._lock:
             self._require_free(adapter)
             arrays, location = self.rows.locate(data, adapter)
-            slot, copy = self._callers, functools.partial(_gather, self.adapter, self.rows, location)
+            slot, published = self._callers, self.consumer.published
+            runs = self.rows.runs(location) if published.is_needed else []
             slot.reclaim()
             torch_stream = wait_for_torch(self.adapter, for_fence=not self._slots)
             slot.memory, slot.stream = arrays, stream
             try:
-                kept = self._fill_next(copy) if self._slots else None
+                kept = self._fill_next(functools.partial(gather, self.adapter, runs)) if self._slots else None
                 if operation := self._hand_over(slot, location, kept):
                     operation.wait()
+                    if kept is None and published.is_needed:  # by another binding of the attribute
+                        published.follow(self.adapter)
+                        published.keep_copy(self.adapter, runs, self.rows.sizes)
             finally:
                 if slot.operation is not None:
                     slot.operation.wait_without_raising()  # after Ctrl-C too, the arrays are the caller's again
@@ -133,7 +137,7 @@ class Ring:
 
         def copy(buffer: wp.array) -> None:
             torch_stream = wait_for_torch(self.adapter)
-            _gather(self.adapter, self.rows, location, buffer)
+            gather(self.adapter, self.rows.runs(location), buffer)
             make_torch_wait(self.adapter, torch_stream)
 
         with self._lock:
@@ -173,8 +177,7 @@ class Ring:
             for slot in self._slots:
                 self._forget_arrays(slot)
             self._slots, self._callers, self.is_freed = [], Slot(None), True
-            postponed = functools.partial(run_postponed_clean_ups, self.adapter)
-            run_all([self.consumer.release, self.consumer.published.remove_user, postponed])
+            run_all([self.consumer.release, functools.partial(run_postponed_clean_ups, self.adapter)])
 
     def _require_open(self) -> None:
         if self._is_closed:
@@ -288,14 +291,3 @@ class Ring:
         with self.adapter.made_current():
             slot.operation = self.consumer.submit(slot.description, *fence)
         return slot.operation
-
-
-def _gather(adapter: DeviceAdapter, rows: Rows, location: Location, buffer: wp.array) -> None:
-    """Copy the values at ``location`` into ``buffer``, one prim after the other."""
-    if isinstance(location, int):
-        adapter.copy(buffer, 0, location, rows.byte_count)
-        return
-    step = size_of(rows.dtype)
-    assert rows.sizes is not None
-    for offset, address, size in zip(rows.offsets.tolist(), location.tolist(), rows.sizes.tolist(), strict=True):
-        adapter.copy(buffer, offset, address, size * step)

@@ -44,6 +44,8 @@ class RingBinding:
     def close(self) -> None:
         """Block until the consumer is done with every buffer, then free them. Can be repeated.
 
+        A ``BufferedBinding`` leaves the one that was last published with its ovrtx binding, for later blocks.
+
         Raises:
             RuntimeError: A write failed and nothing has reported it yet. Everything is released all the same.
         """

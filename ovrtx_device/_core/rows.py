@@ -52,6 +52,13 @@ class Rows:
         """For an array attribute, the address of each prim's values."""
         return location + self.offsets if isinstance(location, int) else location
 
+    def runs(self, location: Location) -> list[tuple[int, int]]:
+        """The runs of memory that hold the values, in order, each as its address and its number of bytes."""
+        if isinstance(location, int):
+            return [(location, self.byte_count)]
+        assert self.sizes is not None
+        return list(zip(location.tolist(), (self.sizes * size_of(self.dtype)).tolist(), strict=True))
+
     def locate(self, data: Any, adapter: DeviceAdapter) -> tuple[list[wp.array], Location]:
         """Check a caller's data, and return it as Warp arrays together with its location."""
         if not isinstance(data, list | tuple):

@@ -124,4 +124,5 @@ class StageConsumer:
         try:
             self._ledger.remove_binding(self.published, self._prims.path_list)
         finally:
+            self.published.forget()
             self._prims.close()
