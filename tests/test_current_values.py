@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device._core.device import adapt
+from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device._core.published import published_through
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
@@ -198,6 +199,38 @@ def test_the_values_outlive_the_buffered_binding_that_published_them(then, devic
         with map_attribute_for_warp_writes(second, device, wp.mat44d) as out:
             out[:1].zero_()
         assert xforms_in(renderer).sum(axis=(1, 2)).tolist() == [0, 16, 16]
+
+
+@pytest.mark.parametrize("goes", ["closed before", "dropped before", "closed after", "dropped after"])
+@pytest.mark.parametrize("then", ["raw", "buffered"])
+def test_a_buffer_is_not_freed_while_another_bindings_block_copies_from_it(then, goes, gpu, simulated):
+    with ovrtx_doubles(), contextlib.ExitStack() as stack:
+        renderer = make_renderer(gpu)
+        stack.callback(renderer.destroy)
+        raw = bind_xforms(renderer)
+        stack.callback(raw.unbind)
+        first = [BufferedBinding(raw, gpu, count=3)]
+        second = raw if then == "raw" else stack.enter_context(BufferedBinding(raw, gpu, count=3))
+        with map_attribute_for_warp_writes(first[0], gpu) as out:
+            buffer = weakref.ref(out)
+        del out
+
+        def let_go(when):
+            if goes == f"closed {when}":
+                first[0].close()
+            if goes.endswith(when):
+                first.clear()
+                gc.collect()
+
+        let_go("before")
+        gpu.set_stream(simulated.non_blocking_stream(gpu), sync=False)
+        with map_attribute_for_warp_writes(second, gpu):
+            pass
+        let_go("after")
+        gc.collect()  # the simulation reports a buffer that is freed while it is being read
+        wp.synchronize_device(gpu)
+        run_postponed_clean_ups(adapt(gpu))
+        assert buffer() is None
 
 
 def test_a_buffered_binding_starts_with_zeros_until_something_is_published(device, raw):

@@ -49,7 +49,7 @@ class Published:
         self.stream: wp.Stream | None = None
         """All use of the values so far is ordered before the end of this stream."""
         self._copy: wp.array | None = None
-        self._upload: Callable[[], object] = lambda: None
+        self._adopted: Callable[[], object] = lambda: None
 
     def follow(self, adapter: DeviceAdapter) -> None:
         """Order the current stream behind every use of the values, before it gets work that uses them."""
@@ -66,8 +66,7 @@ class Published:
                     target.zero_()
                 else:
                     _copy_resized(adapter, values, target, rows)
-        if values is not None and values.memory is self._upload():  # the block's end drops it
-            keep_alive_until_done(adapter, self.stream, values.memory)
+        self._keep_adopted_alive(adapter)
 
     def keep_copy(self, adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], sizes: Any = None) -> None:
         """Remember the values that lie in these runs of device memory."""
@@ -84,11 +83,18 @@ class Published:
         values = self.values
         if values is not None and values.byte_count == mapped.size * size_of(mapped.dtype):
             adapter.copy(mapped, 0, values.memory.ptr or 0, values.byte_count)
+            self._keep_adopted_alive(adapter)
+
+    def adopt(self) -> None:
+        """Note that no ring owns the values' memory, so that it is freed as soon as other values replace them."""
+        if self.values is not None:
+            self._adopted = weakref.ref(self.values.memory)
 
     def upload(self, adapter: DeviceAdapter, host: HostValues) -> None:
         with adapter.made_current():
             memory = wp.array(host.rows, wp.uint8, device=self.device)
-        self.values, self._upload = Values(memory, host.rows.size, host.sizes), weakref.ref(memory)
+        self.values = Values(memory, host.rows.size, host.sizes)
+        self.adopt()
         self.is_stale = host.require_filled is not None
 
     def download(self, adapter: DeviceAdapter, value_size: int) -> HostValues | None:
@@ -101,6 +107,10 @@ class Published:
 
     def forget(self) -> None:
         self.values = self._copy = None
+
+    def _keep_adopted_alive(self, adapter: DeviceAdapter) -> None:
+        if self.values is not None and self.values.memory is self._adopted():
+            keep_alive_until_done(adapter, self.stream, self.values.memory)
 
 
 def gather(adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], target: wp.array) -> None:

@@ -47,7 +47,7 @@ class Ring:
         self._turn = 0
         self._callers = Slot(None)  # the last write of a caller's own arrays
         self._is_discarded = self._is_closed = self.is_freed = False
-        clean_up = functools.partial(drain, adapter, [*self._slots, self._callers])
+        clean_up = functools.partial(drain, adapter, [*self._slots, self._callers], consumer.published)
         self._cancel_clean_up = clean_up_when_dropped(self, adapter, clean_up, self._lock)
         run_postponed_clean_ups(adapter)
         for slot in self._slots:  # last, so that running out of memory half way frees nothing that is being zeroed
@@ -158,7 +158,7 @@ class Ring:
             if not self.is_freed:
                 self.adapter.begin_hand_off()
                 self._is_closed = True
-                drain(self.adapter, [*self._slots, self._callers], then=self._free)
+                drain(self.adapter, [*self._slots, self._callers], self.consumer.published, then=self._free)
 
     def free_if_idle(self) -> None:
         """Close a ring that nobody can write to any more, unless that would mean waiting for the GPU or a write."""

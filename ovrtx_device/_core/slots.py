@@ -70,11 +70,15 @@ class Slot:
             operation.wait()
 
 
-def drain(adapter: DeviceAdapter, slots: list[Slot], then: Callable[[], None] = lambda: None) -> None:
+def drain(
+    adapter: DeviceAdapter, slots: list[Slot], published: Published, then: Callable[[], None] = lambda: None
+) -> None:
     """Wait for each write, even if some failed, and for the streams. ``then`` runs only if the streams are done."""
 
     def wait_for_streams() -> None:
-        for stream in {id(slot.stream): slot.stream for slot in slots}.values():
+        published.adopt()
+        streams = [*(slot.stream for slot in slots), published.stream]  # another binding may be copying from a slot
+        for stream in {id(stream): stream for stream in streams}.values():
             adapter.wait_for_stream(stream)
         then()
 

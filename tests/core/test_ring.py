@@ -39,10 +39,11 @@ def test_ctrl_c_in_close_frees_nothing(waiting_for, gpu, raw, mocker):
     ring = buffered(raw, gpu)
     with map_attribute_for_warp_writes(ring, gpu) as out:
         alive = weakref.ref(out)
-    del out
+    with map_attribute_for_warp_writes(ring, gpu) as out:  # the last buffer stays with the ovrtx binding
+        pass
     synchronize = mocker.patch.object(wp, "synchronize_stream", wraps=wp.synchronize_stream)
     wait = synchronize if waiting_for == "stream" else raw.write_async.return_value.wait
-    wait.side_effect = [KeyboardInterrupt, mocker.DEFAULT, mocker.DEFAULT]
+    wait.side_effect = [KeyboardInterrupt, *[mocker.DEFAULT] * 3]
     with pytest.raises(KeyboardInterrupt):
         ring.close()
     gc.collect()

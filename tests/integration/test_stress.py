@@ -23,6 +23,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device._core.device import adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
+from ovrtx_device._core.published import published_through
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
@@ -153,6 +154,7 @@ class Store:
             raw = bind(paths, name, dtype="float32", shape=(3,))
             raw.write_async = self.saboteur.before(raw.write_async)
             model.binding = BufferedBinding(raw, self.device, count=len(model.paths), sizes=sizes, slots=slots)
+            model.published = published_through(raw, adapt(self.device))
         else:
             if self.writer is None:
                 self.seal(self.ordinal - 1).wait()  # in case the last writer's seal was made to fail
@@ -402,6 +404,9 @@ class History(RuleBasedStateMachine):
                     store.attempt(operation.wait)
                 store.saboteur.lost.clear()
                 wp.synchronize_device(store.device)
+                for model in store.models if store.renderer else []:
+                    model.published.forget()  # an ovrtx binding keeps its last values, and nothing else
+                run_postponed_clean_ups(adapt(store.device))
             gc.collect()
             assert not any(buffer() is not None for store in self.stores for buffer in store.buffers)
 
