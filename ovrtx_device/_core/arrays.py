@@ -135,6 +135,12 @@ def view_of(
     return view
 
 
+def byte_span(start: int, shape: Sequence[int], strides: Sequence[int], value_size: int) -> tuple[int, int]:
+    """The lowest address that a strided array uses, and the end of its highest value. Strides may be negative."""
+    steps = [(length - 1) * stride for length, stride in zip(shape, strides, strict=True)]
+    return start + sum(min(step, 0) for step in steps), start + sum(max(step, 0) for step in steps) + value_size
+
+
 def require_32_bit_strides(array: wp.array, what: str) -> None:
     """Warp passes strides to kernels as 32-bit integers, and a longer one would wrap round in silence."""
     if type(array) is wp.array and _wraps(array.shape, array.strides):

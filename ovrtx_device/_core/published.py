@@ -86,7 +86,7 @@ class Published:
             self._keep_adopted_alive(adapter)
 
     def adopt(self) -> None:
-        """Note that no ring owns the values' memory, so that it is freed as soon as other values replace them."""
+        """Note that we may be the last owner of the values' memory, so each copy from it has to keep it alive."""
         if self.values is not None:
             self._adopted = weakref.ref(self.values.memory)
 

@@ -122,7 +122,7 @@ class Ring:
                 kept = self._fill_next(functools.partial(gather, self.adapter, runs)) if self._slots else None
                 if operation := self._hand_over(slot, location, kept):
                     operation.wait()
-                    if kept is None and published.is_needed:  # by another binding of the attribute
+                    if kept is None and published.is_needed:  # for the next block of another binding
                         published.follow(self.adapter)
                         published.keep_copy(self.adapter, runs, self.rows.sizes)
             finally:

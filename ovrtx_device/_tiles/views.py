@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ovrtx_device._core.arrays import size_of
+from ovrtx_device._core.arrays import byte_span, size_of
 
 INT32_LIMIT = 2**31
 
@@ -32,9 +32,7 @@ class View(NamedTuple):
 
     def span(self) -> tuple[int, int]:
         """The first byte and the end."""
-        steps = [(length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True)]
-        lowest, highest = sum(min(step, 0) for step in steps), sum(max(step, 0) for step in steps)
-        return self.start + lowest, self.start + highest + size_of(self.dtype)
+        return byte_span(self.start, self.shape, self.strides, size_of(self.dtype))
 
 
 class Part(NamedTuple):

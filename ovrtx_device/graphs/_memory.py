@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import warp as wp
 
+from ovrtx_device._core.arrays import byte_span, size_of
 from ovrtx_device.graphs._reach import CannotReplay, Reach
 
 Span = tuple[int, int]
@@ -33,14 +34,13 @@ def span_of(array: Any) -> Span:
         address, strides = array.ptr or 0, array.strides
         if array.is_contiguous:
             return address, address + array.shape[0] * strides[0]
-        size = wp.types.type_size_in_bytes(array.dtype)
+        size = size_of(array.dtype)
     elif isinstance(array, np.ndarray):
         address, size, strides = array.ctypes.data, array.itemsize, array.strides
     else:
         address, size = array.data_ptr(), array.element_size()
         strides = [stride * size for stride in array.stride()]
-    steps = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
-    return address + sum(min(step, 0) for step in steps), address + sum(max(step, 0) for step in steps) + size
+    return byte_span(address, array.shape, strides, size)
 
 
 def require_one_device(reach: Reach, device: wp.Device) -> None:

@@ -10,7 +10,6 @@ import array
 import builtins
 import collections
 import ctypes
-import functools
 import importlib.util
 import pathlib
 import sys
@@ -41,7 +40,7 @@ _BUFFERS = (bytearray, array.array, memoryview, ctypes.Array, ctypes.Structure, 
 _PARTS = {
     types.MethodType: ("__self__", "__func__"),
     types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
+    partial: ("func", "args", "keywords"),
     property: ("fget", "fset", "fdel"),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
