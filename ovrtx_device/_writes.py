@@ -104,7 +104,6 @@ def map_attribute_for_warp_writes(
     try:
         array = import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
         if published is not None and _is_contiguous_array(array):  # ovrtx leaves a new mapping's contents undefined
-            published.is_needed = True
             published.follow(adapter)
             published.restore(adapter, array)
         join_torch(adapter, torch_stream)
@@ -129,8 +128,8 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
     """Publish arrays that you own, on ``device``, behind Warp's and torch's current streams.
 
     When this returns you may drop the arrays, or refill them on either stream or on one ordered behind it. They stay
-    referenced until a later write or ``close`` finds that the stream has passed them. A binding that has buffers, or
-    has been mapped, keeps a copy for its next block to start with.
+    referenced until a later write or ``close`` finds that the stream has passed them. The binding keeps a copy for its
+    next block to start with, unless it is a stage binding without buffers.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
@@ -173,11 +172,11 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
         raise TypeError("wait=False needs a buffer to copy into. Wrap the binding in a BufferedBinding.")
     data = ovrtx_api.checked_for_write(binding, data, adapter)
     torch_stream = wait_for_torch(adapter, for_fence=True)
-    published = published_through(binding, adapter, create=False)
+    published = published_through(binding, adapter)
     try:
         with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
             binding.write(data, **ovrtx_api.write_options(handle_of(stream)))
-        if published is not None and published.is_needed:
+        if published is not None:
             _keep_written(adapter, published, data)
     finally:
         keep_alive_until_done(adapter, stream, (data, published))

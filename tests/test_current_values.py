@@ -58,7 +58,6 @@ def ovrtx_scene(device, is_array, stack):
     stack.callback(renderer.destroy)
     raw = (renderer.bind_array_attribute if is_array else renderer.bind_attribute)(PATHS, "heat", dtype="float32")
     stack.callback(raw.unbind)
-    BufferedBinding(raw, device, count=3, sizes=[0] * 3 if is_array else None).close()  # so that writes leave a copy
 
     def bind(which, sizes, slots):
         if which and not is_array:
@@ -167,11 +166,6 @@ def test_a_first_raw_block_that_raises_keeps_nothing_and_the_copy_dies_with_its_
     del raw, out
     gc.collect()
     assert copy() is None
-
-
-def test_a_raw_binding_that_is_only_written_keeps_no_copy(device, raw):
-    write_attribute_from_warp(raw, wp.zeros(3), device)
-    assert published_through(raw, adapt(device), create=False) is None
 
 
 @pytest.mark.parametrize("as_list", [False, True])

@@ -39,12 +39,12 @@ class HostValues(NamedTuple):
 class Published:
     """What we know one attribute of some prims to hold. Its memory is a ring's buffer, or a copy of its own."""
 
-    def __init__(self, device: wp.Device) -> None:
+    def __init__(self, device: wp.Device, *, is_needed: bool = False) -> None:
         self.device = device
         self.values: Values | None = None
         self.is_stale = False
         """Whether the attribute may have been given other values, so that it has to be read."""
-        self.is_needed = False
+        self.is_needed = is_needed
         """Whether a block may ever start with the values, so that a write has to leave a copy."""
         self.stream: wp.Stream | None = None
         """All use of the values so far is ordered before the end of this stream."""
@@ -124,14 +124,14 @@ def gather(adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], target: wp.a
 _by_binding: dict[int, tuple[object, Published]] = {}
 
 
-def published_through(binding: object, adapter: DeviceAdapter, *, create: bool = True) -> Published | None:
+def published_through(binding: object, adapter: DeviceAdapter) -> Published | None:
     """What an ovrtx binding was given, by a block, a write or a ``BufferedBinding``. It dies with the binding."""
     key = id(binding)
     if (found := _by_binding.get(key)) is not None and found[1].device is adapter.memory:
         return found[1]
-    if not create or not type(binding).__weakrefoffset__:  # a test's SimpleNamespace
+    if not type(binding).__weakrefoffset__:  # a test's SimpleNamespace
         return None
-    published = Published(adapter.memory)
+    published = Published(adapter.memory, is_needed=True)  # an ovrtx binding cannot be read
     _by_binding[key] = weakref.ref(binding, functools.partial(_by_binding.pop, key)), published
     return published
 
