@@ -6,6 +6,7 @@ from ovrtx_device._device import resolve_device, stream_handle
 from ovrtx_device._mixin import WarpDeviceMixin
 from ovrtx_device._poses import poses_to_matrices
 from ovrtx_device._reads import map_render_var_for_warp_reads
+from ovrtx_device._render_product import render_product_usda
 from ovrtx_device._renderer_config import renderer_config
 from ovrtx_device._tiles.split import split_tiles
 from ovrtx_device._torch import on_torch_stream
@@ -25,6 +26,7 @@ __all__ = [
     "map_render_var_for_warp_reads",
     "on_torch_stream",
     "poses_to_matrices",
+    "render_product_usda",
     "renderer_config",
     "resolve_device",
     "split_tiles",

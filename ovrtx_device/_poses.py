@@ -46,16 +46,19 @@ def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any 
         >>> xforms.numpy()[0, 3].tolist()
         [1.0, 2.0, 3.0, 1.0]
     """
+    optional = {"scales": scales, "indices": indices}
+    launch_poses(poses, out, {name: array for name, array in optional.items() if array is not None})
+
+
+def launch_poses(poses: Any, out: Any, optional: dict[str, Any]) -> None:
+    """``optional`` may also have ``stretches``: in place of scales, a 3 by 3 matrix for each, as a row of 9."""
     target = import_tensor(out, None, None, "out", writable=True)
     adapter = adapt(target.device)
     if isinstance(poses, list | tuple) and len(poses) == 2:
         arrays = {"the positions": poses[0], "the orientations": poses[1], "out": target}
     else:
         arrays = {"the poses": poses, "out": target}
-    if scales is not None:
-        arrays["scales"] = scales
-    if indices is not None:
-        arrays["indices"] = indices
+    arrays |= optional
     key: tuple[object, ...] = ()
     for what, array in arrays.items():
         if type(array) is not wp.array or array.device is not target.device:

@@ -35,6 +35,12 @@ class DataAccess(enum.IntEnum):
     ASYNC = 0
 
 
+ECO_MODE = "omni:rtx:rt:ecoMode:enabled"
+"""On a RenderProduct. Before 0.7, ovrtx misses changes of transforms on the GPU, and stops drawing after 500 frames."""
+GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
+"""On the scene's RenderSettings. With it on, ovrtx 0.7 mixes up tiled views and misses their moves."""
+
+
 def memory_kind(cuda: bool) -> Any:
     kinds = getattr(sys.modules.get("ovrtx"), "Device", Device)
     return kinds.CUDA if cuda else kinds.CPU

@@ -26,7 +26,7 @@ def _report(address: wp.uint64, value: wp.int64) -> None: ...
 def _poses_to_matrices(
     positions: wp.array2d[Any],
     orientations: wp.array2d[Any],
-    scales: wp.array2d[Any],  # no columns for none, or one for all axes
+    scales: wp.array2d[Any],  # no columns for none, one for all axes, or nine for a matrix with shear
     indices: wp.array2d[wp.int32],  # no columns for none, or two for the halves of 64 bits
     bad_index: wp.uint64,  # the address of DeviceAdapter.bad_index
     out: wp.array[wp.mat44d],
@@ -56,7 +56,12 @@ def _poses_to_matrices(
         if scales.shape[1] > 0:
             scale = wp.float64(scales[i, wp.min(row, scales.shape[1] - 1)])
         for column in range(3):
-            matrix[row, column] = scale * turn[column, row]
+            value = scale * turn[column, row]
+            if scales.shape[1] == 9:
+                value = wp.float64(0.0)
+                for axis in range(3):
+                    value += wp.float64(scales[i, 3 * row + axis]) * turn[column, axis]
+            matrix[row, column] = value
         matrix[3, row] = wp.float64(positions[pose, row])
     out[i] = matrix
 
@@ -87,6 +92,8 @@ def record(adapter: DeviceAdapter, arrays: dict[str, wp.array], owning: bool) ->
     scales, indices = wp.array(dtype=wp.float32, **unused), wp.array(dtype=wp.int32, **unused)
     if "scales" in arrays:
         scales = _table(arrays, "scales", _FLOATS, (1, 3), len(out), "matrix of out")
+    if "stretches" in arrays:
+        scales = _table(arrays, "stretches", _FLOATS, (9,), len(out), "matrix of out")
     if "indices" in arrays:
         table = _table(arrays, "indices", _INTEGERS, (1,), len(out), "matrix of out")
         shape, strides = (len(out), size_of(table.dtype) // 4), (table.strides[0], 4)

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from ovrtx_device._core.errors import warn_caller
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
@@ -14,21 +13,26 @@ from ovrtx_device.stage._tensors import ValueType
 
 XFORM, RESET_XFORM_STACK, WORLD_MATRIX = "omni:xform", "omni:resetXformStack", "omni:fabric:worldMatrix"
 
-_FLOAT, _ID = np.dtype(np.float32), np.dtype(np.uint64)
+_FLOAT, _INT, _ID = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.uint64)
 TOKEN = ValueType(_ID, 1, False, "TOKEN_ID")
 ASSET_PATH = ValueType(_ID, 2, False, "ASSET_PATH_ID")
 RELATIONSHIP = ValueType(_ID, 1, True, "RELATIONSHIP_PATH_ID")
+BOOL = ValueType(np.dtype(bool), 1, False)
 STRING = ValueType(np.dtype(np.uint8), 1, True, "STRING")
 
 # As ovstage loads them from USD. A column's role cannot change, and NONE matches any.
 USUAL_TYPES = {
     XFORM: ValueType(np.dtype(np.float64), 16, False, "MATRIX"),
-    RESET_XFORM_STACK: ValueType(np.dtype(bool), 1, False),
+    RESET_XFORM_STACK: BOOL,
     "extent": ValueType(np.dtype(np.float64), 6, False),
     "visibility": TOKEN,
     "material:binding": RELATIONSHIP,
     "points": ValueType(_FLOAT, 3, True, "POINT"),
     "normals": ValueType(_FLOAT, 3, True),
+    "primvars:normals": ValueType(_FLOAT, 3, True),
+    **dict.fromkeys(
+        ["faceVertexCounts", "faceVertexIndices", "curveVertexCounts", "protoIndices"], ValueType(_INT, 1, True)
+    ),
     "widths": ValueType(_FLOAT, 1, True),
     "positions": ValueType(_FLOAT, 3, True, "POINT"),
     "orientations": ValueType(np.dtype(np.float16), 4, True, "QUATERNION"),
@@ -36,10 +40,18 @@ USUAL_TYPES = {
     "primvars:displayOpacity": ValueType(_FLOAT, 1, True),
     "primvars:st": ValueType(_FLOAT, 2, True, "TEXTURE_COORDINATE"),
 }
-XFORM_OP_ADVICE = (
-    "ovstage turns xformOps into one matrix when it loads USD, and ignores them after that. "
-    "Write 'omni:xform', or use bind_poses."
-)
+# A shader has only the inputs that its USD authors. These are the others of a UsdPreviewSurface.
+SURFACE_INPUTS = {
+    f"inputs:{name}": stored
+    for stored, names in {
+        ValueType(_FLOAT, 3, False, "COLOR"): "diffuseColor emissiveColor specularColor",
+        ValueType(_FLOAT, 3, False): "normal",
+        ValueType(_FLOAT, 1, False): "metallic roughness clearcoat clearcoatRoughness opacity opacityThreshold ior "
+        "displacement occlusion",
+        ValueType(_INT, 1, False): "useSpecularWorkflow",
+    }.items()
+    for name in names.split()
+}
 
 
 def require_name(attribute: Any) -> None:
@@ -47,39 +59,41 @@ def require_name(attribute: Any) -> None:
         raise ValueError(f"Expected an attribute name such as 'omni:xform', found {attribute!r}.")
 
 
-def is_xform_op(attribute: str) -> bool:
-    return attribute.startswith("xformOp:") or attribute == "xformOpOrder"
+def require_writable_name(attribute: Any) -> None:
+    require_name(attribute)
+    if attribute.startswith("xformOp:") or attribute == "xformOpOrder":
+        raise ValueError(
+            f"Writing {attribute!r} would move nothing: ovstage turns xformOps into one matrix when it loads USD, and "
+            "ignores them after that. Write 'omni:xform', or use bind_poses."
+        )
 
 
-def warn_if_misspelled(prims: Prims, attribute: str) -> None:
-    """For an attribute that none of the prims has. It may be a new one of the user's own, so this cannot refuse."""
-    if attribute not in USUAL_TYPES and (name := prims.near_name(attribute, USUAL_TYPES)):
-        warn_caller(f"These prims have no {attribute!r}, so writing it makes a new attribute. Did you mean {name!r}?")
+def type_of_new_attribute(prims: Prims, attribute: str, custom: bool) -> ValueType | None:
+    """For an attribute that none of the prims has: USD's type for it, if that is known. Refuses a misspelling."""
+    if attribute in SURFACE_INPUTS and "Shader" in prims.kinds():
+        return SURFACE_INPUTS[attribute]
+    if not custom and attribute not in USUAL_TYPES and (name := prims.near_name(attribute, USUAL_TYPES)):
+        raise ValueError(
+            f"These prims have no {attribute!r}. Did you mean {name!r}? To make a new attribute, pass custom=True."
+        )
+    return USUAL_TYPES.get(attribute)
 
 
-def check_binding(prims: Prims, attribute: str, written: ValueType) -> str:
-    """Refuse what ovstage would refuse, and warn of what it would take and ignore. Returns the semantic to write."""
+def check_binding(prims: Prims, attribute: str, written: ValueType, custom: bool) -> str:
+    """Refuse what ovstage would refuse, or take and then ignore. Returns the semantic to write."""
     usual = USUAL_TYPES.get(attribute)
+    stored = prims.stored_types(attribute) if attribute not in (XFORM, RESET_XFORM_STACK) and len(prims) else None
+    if stored == set():
+        usual = type_of_new_attribute(prims, attribute, custom)
     semantic = "NONE" if usual is None or usual.is_text else usual.semantic
-    if attribute == RESET_XFORM_STACK and written.storage != USUAL_TYPES[attribute].storage:
-        warn_caller(f"ovstage takes {attribute} as {written}, and then ignores it. Bind it as wp.bool, with no sizes=.")
-    elif is_xform_op(attribute):
-        warn_caller(f"Writing {attribute!r} moves nothing: {XFORM_OP_ADVICE}")
-    elif attribute not in (XFORM, RESET_XFORM_STACK) and len(prims):
-        stored = prims.stored_types(attribute)
-        for other in stored or ():
-            if other.storage != written.storage:
-                sizes = "with sizes=" if other.is_array else "with no sizes="
-                fix = "Use writer.set for text." if other.is_text else f"Bind it with that dtype, and {sizes}."
-                raise TypeError(f"Expected {attribute!r} as {other}, which the stage holds; found {written}. {fix}")
-            if other.semantic != semantic:
-                semantic = "NONE"  # from 0.4, a role is refused on a column that has none
-        if usual is not None and usual.is_array and not written.is_array:
-            warn_caller(
-                f"USD has {attribute!r} as {usual}, and renderers ignore {written}. Pass sizes=, such as [1] * n."
-            )
-        elif stored == set():
-            warn_if_misspelled(prims, attribute)
+    for other in stored or filter(None, [usual]):
+        if other.storage != written.storage:
+            sizes = "with sizes=, the length of each prim's array" if other.is_array else "with no sizes="
+            fix = "Use writer.set for text." if other.is_text else f"Bind it with that dtype, and {sizes}."
+            whose = "the stage holds" if stored else "renderers read"
+            raise TypeError(f"Expected {attribute!r} as {other}, which {whose}; found {written}. {fix}")
+        if other.semantic != semantic:
+            semantic = "NONE"  # from 0.4, a role is refused on a column that has none
     return semantic
 
 

@@ -13,12 +13,14 @@ from ovrtx_device._core.published import HostValues, Published
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import RingBinding
 from ovrtx_device._core.rows import Location, Rows
-from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM, check_binding, require_name, semantic_value
+from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM, check_binding, require_writable_name, semantic_value
 from ovrtx_device.stage._current_values import current_values
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._ledger import UnsealedWrite
-from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._materials import load_owning_materials
+from ovrtx_device.stage._prims import Prims, has_scene
+from ovrtx_device.stage._shapes import SHAPE_ATTRIBUTES, TOPOLOGIES
 from ovrtx_device.stage._tensors import TensorTable, ValueType
 
 
@@ -34,21 +36,22 @@ def make_binding(
     sizes: Iterable[int] | None,
     semantic: int | str | None,
     slots: int,
-    must_exist: bool,
+    must_exist: bool | None,
+    custom: bool,
 ) -> StageBinding:
-    require_name(attribute)
+    require_writable_name(attribute)
     rows = Rows(dtype, len(prims), sizes)
     written = ValueType.from_warp(dtype, sizes is not None)
     if attribute == XFORM and (written.storage != USUAL_TYPES[XFORM].storage or element(dtype)[1] != (4, 4)):
         found = name_of(dtype) if sizes is None else "sizes="
         raise TypeError(f"Expected one wp.mat44d a prim for omni:xform, found {found}.")
-    if attribute == "points" and sizes is None:
-        raise TypeError("points is an array attribute, so it needs sizes=: the number of points of each prim.")
     chosen = None if semantic is None else semantic_value(semantic)
-    if must_exist:
-        prims.require_existing()
-    usual = semantic_value(check_binding(prims, attribute, written))
-    consumer = StageConsumer(frames, prims, attribute, written, usual if chosen is None else chosen, must_exist)
+    missing = [] if must_exist else prims.missing()
+    if must_exist or (must_exist is None and missing and has_scene(frames.stage)):
+        prims.require_existing("Check the path, and load the scene first. To make the prim, pass must_exist=False.")
+    load_owning_materials(frames, prims, attribute)
+    usual = semantic_value(check_binding(prims, attribute, written, custom))
+    consumer = StageConsumer(frames, prims, attribute, written, usual if chosen is None else chosen, missing)
     return StageBinding(Ring(frames.adapter, rows, slots, consumer, frames.lock))
 
 
@@ -60,11 +63,13 @@ class StageConsumer:
     """Whether the next write resets the transform stack, so that the current values are the world matrices."""
 
     def __init__(
-        self, frames: Frames, prims: Prims, attribute: str, written: ValueType, semantic: Any, must_exist: bool
+        self, frames: Frames, prims: Prims, attribute: str, written: ValueType, semantic: Any, missing: list[str]
     ) -> None:
+        """The first write makes the prims that are ``missing``."""
         self._frames, self._prims, self._attribute, self._written = frames, prims, attribute, written
         self._options = {"is_array": written.is_array, "semantic": semantic}
-        self._must_exist = must_exist
+        self._to_make, self._edits_seen = missing, prims.edits
+        self._noted_rows: Rows | None = None  # whose lengths the stage's shapes have, unless published is stale
         self._is_on_gpu = frames.adapter.memory.is_cuda  # a mocked GPU has a stream, but its buffers are on the host
         self.published = Published(frames.adapter.memory)
         self.published.is_stale = True
@@ -77,7 +82,25 @@ class StageConsumer:
     def __str__(self) -> str:
         return repr(self._attribute)
 
+    def follow_scene(self) -> None:
+        """Catch up with any edit of the scene. Blocks if there was one, and raises if it removed one of the prims."""
+        if self._edits_seen != self._prims.edits:
+            with HeldInterrupts():
+                self._scene_changed()
+            self._edits_seen = self._prims.edits
+
+    def _scene_changed(self) -> None:
+        # ovstage has no kind of write that leaves a missing prim missing.
+        advice = "It was removed after it was bound. Spawn it again, or close the binding and bind the rest."
+        if self._to_make:
+            with Prims.open(self._prims.stage, sorted({*self._prims.paths} - {*self._to_make})) as others:
+                others.require_existing(advice)
+        else:
+            self._prims.require_existing(advice)
+
     def read(self, rows: Rows) -> HostValues:
+        self.follow_scene()
+        self._noted_rows = None
         with HeldInterrupts():
             return current_values(self._prims, self._attribute, self._written, rows, in_world=self.is_in_world)
 
@@ -94,12 +117,11 @@ class StageConsumer:
         if table is None or table.count != len(runs[0]):
             table = TensorTable(len(runs[0]), rows.dtype, self._written, self._frames.adapter.memory)
         table.update(*runs)
+        table.rows = rows
         return table
 
     def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
-        if self._must_exist:  # ovstage has no mode that leaves a missing prim missing
-            with HeldInterrupts():
-                self._prims.require_existing("It was removed after it was bound. Close the binding, and bind the rest.")
+        self.follow_scene()
         fence = {"cuda_event": event} if event else {"cuda_stream": stream} if stream and self._is_on_gpu else {}
         tensors = description.tensors if description.count > 1 else description.tensors[0]
         try:
@@ -118,7 +140,16 @@ class StageConsumer:
             raise
         write = UnsealedWrite(self._frames.ordinal, self.published, self._download)
         self._ledger.note_write(self._prims.path_list, write)
+        self._to_make = []
+        self._frames.shared.note_attribute(self._attribute)
+        if self._attribute in SHAPE_ATTRIBUTES:
+            self._note_shapes(description.rows)
         return operation
+
+    def _note_shapes(self, rows: Rows) -> None:
+        if rows is not self._noted_rows or self.published.is_stale or self._attribute in TOPOLOGIES.values():
+            self._frames.shared.shapes.note_write(self._prims.paths, self._attribute, rows.sizes)
+            self._noted_rows = rows
 
     def release(self) -> None:
         try:

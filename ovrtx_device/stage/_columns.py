@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device._core.dlpack_types import CPU, scalar_of
+from ovrtx_device.stage._operations import wait_until_idle
 from ovrtx_device.stage._ovstage import LATEST, import_ovstage
 from ovrtx_device.stage._tensors import ValueType
 
@@ -102,6 +103,20 @@ def read_by_path(stage: Any, prims: Any, attribute: str, ordinal: int = LATEST) 
             paths = dictionary.get_path_strings(column.prim_list)
             values.update(zip((paths[index] for index in column.prims()), column.host_values(), strict=True))
         return values
+
+
+def paths_where(stage: Any, *, kind: str | None = None, has: str | None = None, below: Sequence[str] = ()) -> list[str]:
+    """The prims, sealed or not, that are of a type, have an attribute, and lie below one of some paths."""
+    ovstage = import_ovstage()
+    test, predicates = ovstage.FilterOp, []
+    if kind:
+        predicates.append(ovstage.Predicate("usd-prim-type", test.IN, [kind]))
+    if has:
+        predicates.append(ovstage.Predicate(has, test.HAS))
+    if below:
+        predicates.append(ovstage.Predicate("usd-path", test.PREFIX, [f"{path}/" for path in below]))
+    wait_until_idle(stage)
+    return list(read_by_path(stage, ovstage.Filter(predicates), "usd-path"))
 
 
 def _with_halves(values: NDArray[Any]) -> NDArray[Any]:

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import warp as wp
 from numpy.typing import NDArray
 
 from ovrtx_device._core.published import HostValues
 from ovrtx_device._core.rows import Rows
-from ovrtx_device.stage._attributes import WORLD_MATRIX, XFORM
+from ovrtx_device.stage._attributes import USUAL_TYPES, WORLD_MATRIX, XFORM
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._shared import shared_state
@@ -104,3 +105,12 @@ def current_values(prims: Prims, attribute: str, stored: ValueType, rows: Rows, 
     if in_world:
         table.read(prims, WORLD_MATRIX, np.arange(len(prims)))
     return table.finish(prims.paths, attribute)
+
+
+def open_arrays(prims: Prims, attribute: str) -> list[NDArray[np.uint8]] | None:
+    """Each prim's array in the open frame, with a row of bytes for each value. ``None`` if some cannot be known."""
+    stored = USUAL_TYPES.get(attribute) or next(iter(prims.stored_types(attribute) or ()), None)
+    if stored is None:
+        return [np.empty((0, 4), np.uint8)] * len(prims) if len(prims.lacking(attribute)) == len(prims) else None
+    host = current_values(prims, attribute, stored, Rows(wp.uint8, len(prims), [0] * len(prims)), in_world=False)
+    return None if host.require_filled or host.sizes is None else np.split(host.rows, np.cumsum(host.sizes)[:-1])

@@ -6,11 +6,11 @@ import dataclasses
 from typing import Any
 
 from ovrtx_device._core.device import DeviceAdapter
-from ovrtx_device._core.errors import clean_up_after, warn_caller
+from ovrtx_device._core.errors import clean_up_after
 from ovrtx_device._core.lifetimes import clean_up_when_dropped, register_operation_owner
 from ovrtx_device._core.operations import PendingOperation, wait_for_all
 from ovrtx_device.stage._errors import has_code, unless_destroyed
-from ovrtx_device.stage._operations import Marker, StageOperation, write_floor
+from ovrtx_device.stage._operations import Marker, StageOperation, wait_until_idle, write_floor
 from ovrtx_device.stage._shared import shared_state
 
 _MOST_OPEN_WRITES = 256
@@ -69,6 +69,12 @@ class Frames:
             self._rise()
         return self.ordinal
 
+    def require_open_ordinal(self) -> None:
+        """Before a change that is not a write: wait for what is queued, and refuse an ordinal that is sealed."""
+        wait_until_idle(self.stage)
+        self._ask_floor()
+        self._require_above_floor()
+
     def write(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
         """Start a write in the open frame. Raises if ovstage refuses it at once, and otherwise at the next commit."""
         in_flight = self._in_flight
@@ -76,7 +82,8 @@ class Frames:
             self._wait(in_flight.writes)
             in_flight.writes = []
         self.wait_for_earlier_frames()
-        operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
+        with self.shared.our_calls():
+            operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
         if not operation.ok:
             self._raise_unless_floor_has_moved(operation, attribute)
             return self.write(query, attribute, tensors, options)
@@ -142,14 +149,17 @@ class Frames:
         self._last_number = marker.number
         return False
 
-    def _seal(self) -> int:
+    def _require_above_floor(self) -> None:
         self._rise()
-        sealed, in_flight = self.ordinal, self._in_flight
-        if sealed <= self.shared.floor:
-            warn_caller(
-                f"Ordinal {sealed} was sealed before this commit: the write floor is {self.shared.floor}. "
+        if self.ordinal <= self.shared.floor:
+            raise RuntimeError(
+                f"Ordinal {self.ordinal} is sealed already: the write floor is {self.shared.floor}. "
                 "Set writer.ordinal above it, or make the StageWriter with no ordinal= to have it follow the floor."
             )
+
+    def _seal(self) -> int:
+        self._require_above_floor()
+        sealed, in_flight = self.ordinal, self._in_flight
         self.ordinal += 1  # first, so that no interruption leaves it at or below the floor
         seal = StageOperation(self.stage.advance_write_floor(ordinal=sealed), self.stage, self.lock)
         in_flight.seal, in_flight.sealed_writes, in_flight.writes = seal, in_flight.writes, []

@@ -9,28 +9,33 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import warp as wp
 
 from ovrtx_device._core.errors import clean_up_after, run_all
 from ovrtx_device._core.operations import PendingOperation
+from ovrtx_device._core.prim_paths import as_texts
 from ovrtx_device._core.published import HostValues
+from ovrtx_device._core.rows import Rows
 from ovrtx_device.stage._attributes import (
     RESET_XFORM_STACK,
+    STRING,
     USUAL_TYPES,
     XFORM,
-    XFORM_OP_ADVICE,
-    is_xform_op,
-    require_name,
+    require_writable_name,
     semantic_value,
-    warn_if_misspelled,
+    type_of_new_attribute,
 )
+from ovrtx_device.stage._current_values import current_values
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._ledger import UnsealedWrite
+from ovrtx_device.stage._materials import load_owning_materials, load_targets
 from ovrtx_device.stage._operations import wait_until_idle
-from ovrtx_device.stage._paths import as_texts
+from ovrtx_device.stage._ovstage import has_placement, import_ovstage
 from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._shapes import SHAPE_ATTRIBUTES
 from ovrtx_device.stage._tensors import ValueType, describe_host
-from ovrtx_device.stage._values import encode, is_list, on_host, possible_types
+from ovrtx_device.stage._values import encode, is_list, is_untyped_integer, on_host, possible_types, targets_in
 
 _MOST_SELECTIONS = 32
 
@@ -41,7 +46,7 @@ class _Selection:
 
     prims: Prims
     types: dict[str, ValueType] = dataclasses.field(default_factory=dict)
-    existed_at: int | None = None
+    edits_seen: int = 0
 
 
 class HostWriter:
@@ -51,27 +56,33 @@ class HostWriter:
         self._frames = frames
         self._selections: dict[tuple[str, ...], _Selection] = {}  # the last used comes last
 
-    def set(self, paths: Iterable[str], attribute: str, values: Any, *, is_each: bool) -> None:
-        require_name(attribute)
-        if is_xform_op(attribute):
-            raise ValueError(f"Setting {attribute!r} would move nothing: {XFORM_OP_ADVICE}")
-        selection = self._select(as_texts(paths))
+    def set(self, paths: Iterable[str], attribute: str, values: Any, *, is_each: bool, custom: bool) -> None:
+        require_writable_name(attribute)
+        selection, shared = self._select(as_texts(paths)), self._frames.shared
         prims = selection.prims
         values = _one_each(on_host(values), len(prims)) if is_each else [on_host(values)]
         if not len(prims):
             return
-        if selection.existed_at != self._frames.ordinal:
-            prims.require_existing()
-            selection.existed_at = self._frames.ordinal
+        prims.require_existing()
+        if attribute.startswith("material:binding") and ":collection" not in attribute:
+            load_targets(self._frames, targets_in(values))
+        if selection.edits_seen != prims.edits:
+            selection.types, selection.edits_seen = {}, prims.edits
 
-        remembered = selection.types.get(attribute)
-        if remembered is not None and self._try_write(prims, attribute, values, remembered):
-            return
-        *guesses, last = self._types_to_try(prims, attribute, values, remembered)
-        stored = next((guess for guess in guesses if self._try_write(prims, attribute, values, guess)), None)
-        if stored is None:
-            write_host_values(self._frames, prims, attribute, values, last)
-        selection.types[attribute] = stored or last
+        stored = selection.types.get(attribute)
+        if stored is None or not self._try_write(prims, attribute, values, stored):
+            load_owning_materials(self._frames, prims, attribute)
+            *guesses, last = self._types_to_try(prims, attribute, values, stored, custom)
+            stored = next((guess for guess in guesses if self._try_write(prims, attribute, values, guess)), None)
+            if stored is None:
+                write_host_values(self._frames, prims, attribute, values, stored := last)
+            selection.types[attribute] = stored
+        shared.note_attribute(attribute)
+        if attribute in SHAPE_ATTRIBUTES:
+            written = shared.ledgers[attribute].unsealed[prims.path_list].values()
+            shared.shapes.note_write(prims.paths, attribute, written and written.sizes)
+        elif attribute == RESET_XFORM_STACK and not has_placement():
+            self._write_transforms_again(prims)
 
     def close(self) -> None:
         selections, self._selections = self._selections, {}
@@ -86,7 +97,9 @@ class HostWriter:
             self._selections.pop(next(iter(self._selections))).prims.close()
         return selection
 
-    def _types_to_try(self, prims: Prims, attribute: str, values: Any, remembered: ValueType | None) -> list[ValueType]:
+    def _types_to_try(
+        self, prims: Prims, attribute: str, values: Any, remembered: ValueType | None, custom: bool
+    ) -> list[ValueType]:
         """In order. If none of them fits, the error is that of the last."""
         usual = USUAL_TYPES.get(attribute)
         if attribute in (XFORM, RESET_XFORM_STACK):
@@ -95,10 +108,17 @@ class HostWriter:
         if stored is None:  # unsealed, as in a new clone: only ovstage's refusal of a write tells that a type is wrong
             known = remembered or usual
             guesses = [known] if known else possible_types(values)
+            if not known and self._holds_strings(prims, attribute):  # which would take an array of bytes too
+                guesses = [STRING]
             return [*guesses, guesses[0]]
         if not stored:
-            warn_if_misspelled(prims, attribute)
-            return [usual or possible_types(values)[0]]
+            known = type_of_new_attribute(prims, attribute, custom)
+            if known is None and attribute.startswith("inputs:") and is_untyped_integer(values):
+                raise TypeError(
+                    f"The USD does not author {attribute!r}, so its type is not known, and a shader ignores a wrong "
+                    "one. Write 1.0 for a float, or np.int32(1) for an integer."
+                )
+            return [known or possible_types(values)[0]]
         if len(stored) > 1:  # numbers may differ in their role alone, which a write need not name
             stored = {one if one.is_text else one._replace(semantic="NONE") for one in stored}
         if len(stored) > 1:
@@ -107,6 +127,31 @@ class HostWriter:
                 f"These prims hold {attribute!r} as {kinds}. Set the prims of each type in a call of their own."
             )
         return list(stored)
+
+    def _holds_strings(self, prims: Prims, attribute: str) -> bool:
+        """Ask with a write that may only insert. ovstage refuses that for a prim that exists, once the type fits."""
+
+        def fits(semantic: str) -> bool:
+            options = {"is_array": True, "semantic": semantic_value(semantic), "prim_mode": insert}
+            try:
+                with frames.shared.our_calls():
+                    frames.stage.write_attribute(
+                        prims.query, attribute, frames.open_ordinal(), tensor, **options
+                    ).wait()
+            except RuntimeError as error:
+                return has_code(error, "PRIM_NOT_FOUND")
+            return True
+
+        frames, insert = self._frames, import_ovstage().PrimMode.INSERT
+        tensor = describe_host(np.zeros(len(prims), np.uint8), STRING)
+        return fits("STRING") and not fits("COLOR")
+
+    def _write_transforms_again(self, prims: Prims) -> None:
+        """ovstage 0.2 applies a prim's reset flag only at the next write of its transform."""
+        stored = USUAL_TYPES[XFORM]
+        host = current_values(prims, XFORM, stored, Rows(wp.mat44d, len(prims), None), in_world=False)
+        if host.require_filled is None:
+            write_host_values(self._frames, prims, XFORM, host.rows.view(np.float64), stored)
 
     def _try_write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> bool:
         """Write the values, unless they do not fit this type or the stage has another."""

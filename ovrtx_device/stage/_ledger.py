@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import NamedTuple
 
 from ovrtx_device._core.published import HostValues, Published
@@ -54,6 +54,14 @@ class Ledger:
         for reference in outdated:
             if (published := reference()) is not None and published is not write.author:
                 published.is_stale = True
+
+    def outdate(self, paths: Set[str] | None) -> None:
+        """Someone else may have changed these prims, or with ``None`` any, so what we wrote is no longer known."""
+        for published, prims in self._bindings.items():
+            published.is_stale |= paths is None or not paths.isdisjoint(prims.paths)
+        for prims, write in self.unsealed.items():
+            if paths is None or not paths.isdisjoint(prims.paths):
+                self.unsealed[prims] = UnsealedWrite(write.ordinal, None, lambda: None)
 
     def remove_binding(self, published: Published, prims: PathList) -> None:
         """Its buffers are about to be freed, so move any values that are still unsealed to the host."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device.stage._errors import has_code, unless_destroyed
-from ovrtx_device.stage._ovstage import raw_id
+from ovrtx_device.stage._ovstage import import_ovstage, raw_id
+from ovrtx_device.stage._shared import shared_state
 
 
 class StageOperation(PendingOperation):
@@ -62,5 +63,14 @@ def wait_until_idle(stage: Any) -> None:
     ovstage refuses a read of what a queued write or seal bears on. Worse, a read claims its prims as soon as it is
     queued, which makes an earlier write fail if that is the first to one of their attributes.
     """
+    wait_for_usd(stage)
     with stage.get_oldest_preserved_ordinal() as query:  # any question will do
         query.wait()
+
+
+def wait_for_usd(stage: Any) -> None:
+    """Block until any USD operation that the application has started is done. It runs apart from the stage's own."""
+    shared = shared_state(stage)
+    if shared.usd_operation is not None:
+        number, shared.usd_operation = shared.usd_operation, None
+        import_ovstage().population.Operation(stage, 0, number).wait()  # which raises only what no other wait has

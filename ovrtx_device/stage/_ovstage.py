@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 LATEST = 2**63 - 1  # the highest ordinal that every release takes: they are signed from 0.4
+STAGE_INFO = "/__Fabric_StageInfo"  # where ovstage keeps the metadata of the USD that it has opened
 
 
 def import_ovstage() -> Any:

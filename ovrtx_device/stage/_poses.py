@@ -10,32 +10,36 @@ import warp as wp
 from numpy.typing import NDArray
 
 from ovrtx_device._core.errors import clean_up_after
+from ovrtx_device._core.lifetimes import keep_alive_until_done
 from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.rows import MOST_VALUES, Rows
 from ovrtx_device._core.torch_order import begin_ordered_call, to_numpy
-from ovrtx_device._poses import poses_to_matrices
-from ovrtx_device.stage._attributes import RESET_XFORM_STACK, USUAL_TYPES, XFORM, semantic_value
+from ovrtx_device._poses import launch_poses
+from ovrtx_device.stage._attributes import BOOL, RESET_XFORM_STACK, USUAL_TYPES, XFORM, semantic_value
 from ovrtx_device.stage._binding import StageBinding, StageConsumer
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._host_writes import write_host_values
+from ovrtx_device.stage._operations import write_floor
+from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
-from ovrtx_device.stage._scales import world_scales
+from ovrtx_device.stage._scales import world_stretches
 from ovrtx_device.stage._tensors import TensorTable
 
 
 class PoseBinding(StageBinding):
     """The world poses of some prims. ``StageWriter.bind_poses`` makes it, and has an example."""
 
-    def __init__(self, ring: Ring, uploads: dict[str, wp.array], least_poses: int) -> None:
+    def __init__(self, ring: Ring, consumer: _PoseConsumer, least_poses: int) -> None:
         super().__init__(ring)
-        self._uploads, self._least_poses = uploads, least_poses
+        self._consumer, self._least_poses = consumer, least_poses
 
     def write(self, poses: Any) -> None:
         """Publish world poses in the open frame, with one kernel on the writer's device and its current stream.
 
         Blocks until ovstage has taken the last frame's writes, and the first time until it has reset the transform
-        stacks. You may then drop ``poses``, or change them on that stream or on torch's current one.
+        stacks. After an edit of the scene it also reads the prims' scales again. You may then drop ``poses``, or change
+        them on that stream or on torch's current one.
 
         Args:
             poses: ``wp.transform`` values, ``(N, 7)`` floats, or a pair of ``(N, 3)`` positions and ``(N, 4)``
@@ -44,7 +48,9 @@ class PoseBinding(StageBinding):
         Raises:
             DeviceMismatchError: The poses are on another device.
             TypeError: They are not poses.
-            ValueError: There is not one for each prim, or there are too few for ``indices``. Nothing is written.
+            ValueError: There is not one for each prim, or there are too few for ``indices``, or a prim has been
+                removed or is now mirrored. Nothing is written.
+            RuntimeError: A prim has been spawned again in the open frame, so its scale cannot be read. Commit first.
             ClosedError: The binding is closed.
         """
         begin_ordered_call(self._ring.adapter)
@@ -55,46 +61,81 @@ class PoseBinding(StageBinding):
                 f"Expected at least {self._least_poses} poses, since the binding's highest index is "
                 f"{self._least_poses - 1}; found {shape[0]}."
             )
-        self._ring.write_from(sources, functools.partial(poses_to_matrices, poses, **self._uploads))
+        self._ring.write_from(sources, functools.partial(self._consumer.fill, poses))
 
 
 class _PoseConsumer(StageConsumer):
     """Resets the transform stack along with the first poses: any sooner, and the prims would leave their parents."""
 
-    def __init__(self, frames: Frames, prims: Prims, uploads: dict[str, wp.array]) -> None:
-        super().__init__(frames, prims, XFORM, USUAL_TYPES[XFORM], semantic_value("MATRIX"), must_exist=False)
-        self._uploads = uploads  # which must live as long as the ring may have a kernel in flight
+    def __init__(self, frames: Frames, prims: Prims, indices: NDArray[Any] | None, scales: NDArray[Any] | None) -> None:
+        stretches = None if scales is not None else _present_stretches(frames, prims, None)
+        super().__init__(frames, prims, XFORM, USUAL_TYPES[XFORM], semantic_value("MATRIX"), missing=[])
+        self._stretches = stretches  # unless the caller has given scales
+        self._flag_writes_seen = frames.shared.flag_writes
+        self._uploads: dict[str, wp.array] = {}  # which must live as long as the ring may have a kernel in flight
+        self._upload({"indices": indices, "scales": scales} | _as_arguments(stretches))
         self.is_in_world = True
 
+    def fill(self, poses: Any, out: wp.array) -> None:
+        self.follow_scene()
+        launch_poses(poses, out, self._uploads)
+
     def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
-        if self.is_in_world:
-            flag = USUAL_TYPES[RESET_XFORM_STACK]
-            write_host_values(self._frames, self._prims, RESET_XFORM_STACK, [True], flag).wait()
-            self.is_in_world = False
+        self.follow_scene()
+        if self.is_in_world or self._flag_writes_seen != self._frames.shared.flag_writes:
+            write_host_values(self._frames, self._prims, RESET_XFORM_STACK, [True], BOOL).wait()
+            self.is_in_world, self._flag_writes_seen = False, self._frames.shared.flag_writes
         return super().submit(description, stream, event)
+
+    def _scene_changed(self) -> None:
+        super()._scene_changed()
+        self.is_in_world = True  # a prim that was loaded anew has its authored flag again
+        if self._stretches is not None:
+            stretches = _present_stretches(self._frames, self._prims, self._stretches)
+            if not np.allclose(stretches, self._stretches, rtol=1e-12, atol=0):
+                adapter = self._frames.adapter
+                keep_alive_until_done(adapter, adapter.current_stream(), dict(self._uploads))
+                self._upload(_as_arguments(stretches))
+                self._stretches = stretches
+
+    def _upload(self, arguments: dict[str, NDArray[Any] | None]) -> None:
+        """The ring orders each later fill behind the current stream."""
+        for name, host in arguments.items():
+            if host is None:
+                self._uploads.pop(name, None)
+            else:
+                self._uploads[name] = wp.array(host, device=self._frames.adapter.memory)
+
+
+def _present_stretches(frames: Frames, prims: Prims, earlier: NDArray[np.float64] | None) -> NDArray[np.float64]:
+    if frames.shared.needs_hierarchy:  # as after a clone that the application has sealed by itself
+        floor = write_floor(frames.stage)
+        frames.stage.compute_hierarchy(floor, floor, import_ovstage().HierarchyComputationModel.RUNTIME_DEFAULT)
+    return world_stretches(prims, earlier)
+
+
+def _as_arguments(stretches: NDArray[np.float64] | None) -> dict[str, NDArray[Any] | None]:
+    """The kernel's arguments for these stretches: three scales each, unless a prim is sheared."""
+    if stretches is None:
+        return {}
+    if (stretches * (1 - np.eye(3))).any():
+        return {"scales": None, "stretches": stretches.reshape(-1, 9)}
+    return {"scales": np.einsum("nii->ni", stretches).copy(), "stretches": None}
 
 
 def make_pose_binding(frames: Frames, prims: Prims, indices: Any, scales: Any) -> PoseBinding:
     host_indices = None if indices is None else _checked_indices(_to_host(indices), prims)
     host_scales = None if scales is None else _checked_scales(_to_host(scales), prims)
+    prims.require_existing()
     if host_indices is not None and (host_indices < 0).any():
         return _bind_those_with_a_body(frames, prims, host_indices, host_scales)
-    if scales is None:
-        host_scales = world_scales(prims)
-    else:
-        prims.require_existing()
-
-    # Upload these before the ring is made, which orders each later fill behind this stream.
-    given = {"indices": host_indices, "scales": host_scales}
-    uploads = {name: wp.array(host, device=frames.adapter.memory) for name, host in given.items() if host is not None}
-    consumer = _PoseConsumer(frames, prims, uploads)
+    consumer = _PoseConsumer(frames, prims, host_indices, host_scales)
     ring = Ring(frames.adapter, Rows(wp.mat44d, len(prims), None), 2, consumer, frames.lock)
-    return PoseBinding(ring, uploads, 0 if host_indices is None else int(host_indices.max(initial=-1)) + 1)
+    return PoseBinding(ring, consumer, 0 if host_indices is None else int(host_indices.max(initial=-1)) + 1)
 
 
 def _bind_those_with_a_body(frames: Frames, prims: Prims, indices: NDArray[Any], scales: Any) -> PoseBinding:
     """The others are never written, so they stay as they are, and go on following their parents."""
-    prims.require_existing()
     kept = np.flatnonzero(indices >= 0)
     posed = Prims.open(frames.stage, [prims.paths[index] for index in kept])
     try:

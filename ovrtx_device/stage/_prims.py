@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.errors import clean_up_after, close_after, run_all
 from ovrtx_device._core.interrupts import HeldInterrupts
-from ovrtx_device.stage._columns import Column, read_columns
+from ovrtx_device._core.prim_paths import as_texts, check_paths
+from ovrtx_device.stage._columns import Column, paths_where, read_by_path, read_columns
 from ovrtx_device.stage._errors import has_code, unless_destroyed
 from ovrtx_device.stage._ledger import PathList
 from ovrtx_device.stage._operations import wait_until_idle
-from ovrtx_device.stage._ovstage import LATEST, import_ovstage, raw_id, token_text
-from ovrtx_device.stage._paths import as_texts, check_paths, make_path_list
+from ovrtx_device.stage._ovstage import LATEST, STAGE_INFO, import_ovstage, path_text, raw_id, token_text
+from ovrtx_device.stage._paths import make_path_list
 from ovrtx_device.stage._shared import shared_state
 from ovrtx_device.stage._tensors import ValueType
 
@@ -32,7 +33,9 @@ class Prims:
 
     def __init__(self, stage: Any, paths: tuple[str, ...]) -> None:
         self.stage, self.paths, self.path_list = stage, paths, PathList(paths)
-        self._users = 0
+        self.edits = 0
+        """How often some of these prims may have been removed or loaded anew."""
+        self._users, self._existed_at = 0, -1
         self._releases: list[Callable[[], object]] = []
         self._list_in_our_order: object = None
         try:
@@ -103,11 +106,33 @@ class Prims:
         return [self.paths[index] for index in np.flatnonzero(absent)]
 
     def require_existing(self, advice: str = "Check the path, and load the scene first.") -> None:
-        if missing := self._missing():
+        """Asks the stage only if the scene has been edited since it last did."""
+        if self._existed_at != self.edits and (missing := self.missing()):
             raise ValueError(
                 f"Expected the stage to have every prim, found {len(missing)} of {len(self)} missing, the first of "
-                f"them {missing[0]!r}. {advice}"
+                f"them {missing[0]!r}. {_renaming_of(self.stage, missing[0]) or advice}"
             )
+        self._existed_at = self.edits
+
+    def kinds(self) -> list[str]:
+        """The type of each prim, which is empty if it has none or is missing."""
+        tokens = np.zeros(len(self), np.uint64)
+        with self.read("usd-prim-type") as columns:
+            for column in columns:
+                tokens[self.positions(column)] = np.ravel(column.host_values())
+        names = {token: token_text(self.dictionary, token) for token in set(tokens.tolist())}
+        return [names[token] for token in tokens.tolist()]
+
+    def lacking(self, attribute: str) -> list[str]:
+        """The prims that do not have an attribute, sealed or not."""
+        try:
+            with self.read(attribute) as columns:
+                return self.absent_from(columns)
+        except RuntimeError as error:
+            if not has_code(error, "WRITE_FLOOR_VIOLATION"):
+                raise
+        having = set(paths_where(self.stage, has=attribute))
+        return [path for path in self.paths if path not in having]
 
     def stored_types(self, attribute: str) -> set[ValueType] | None:
         """Each type that these prims hold ``attribute`` as; ``None`` if it is unsealed, and so cannot be read."""
@@ -127,7 +152,7 @@ class Prims:
         likeness, name = max((_likeness(attribute, name), name) for name in names)
         return name if likeness >= 0.8 and attribute not in names else None
 
-    def _missing(self) -> list[str]:
+    def missing(self) -> list[str]:
         """The prims that the stage lacks, sealed or not.
 
         A removed prim that was ever written keeps its ``usd-path`` for a query that names it, though not for a query of
@@ -146,6 +171,36 @@ class Prims:
                 present = np.concatenate([np.empty((0, 1), np.uint64), *(column.host_values() for column in columns)])
         ours = np.array([raw_id(path) for path in self.dictionary.get_paths(self._handle)], np.uint64)
         return [self.paths[index] for index in np.flatnonzero(~np.isin(ours, present))]
+
+
+def has_opened_usd(stage: Any) -> bool:
+    with Prims.open(stage, [STAGE_INFO]) as info:
+        return not info.lacking("upAxis")
+
+
+def has_scene(stage: Any) -> bool:
+    """Whether any prim came from USD. Those that writes make have no type, and one with a type is ovstage's own."""
+    ovstage = import_ovstage()
+    with stage.query(ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.HAS)])) as typed:
+        return bool(typed.result().total_prim_count > 1)
+
+
+def _renaming_of(stage: Any, path: str) -> str | None:
+    """Say where a missing prim is, if it is in a prototype of a PointInstancer, which ovstage renames."""
+    attribute = "_originalUsdPath"
+    try:
+        originals = read_by_path(stage, paths_where(stage, has=attribute), attribute)
+    except RuntimeError as error:
+        if has_code(error, "WRITE_FLOOR_VIOLATION"):
+            return "ovstage renames the prototypes of a PointInstancer to proto0, proto1 and so on. Check the path."
+        raise
+    with import_ovstage().PathDictionary(stage) as dictionary:
+        found = [new for new, old in originals.items() if f"{path_text(dictionary, old[0])}/".startswith(f"{path}/")]
+    if not found:
+        return None
+    return (
+        f"ovstage renames the prototypes of a PointInstancer, and has this one's geometry at {min(found)!r}. Use that."
+    )
 
 
 def _likeness(typed: str, name: str) -> float:

@@ -103,7 +103,9 @@ def _only_latest(attribute: str, ordinal: int) -> str:
 
 def _require_unchanged_since(prims: Prims, attribute: str, ordinal: int) -> None:
     """ovstage would give newer values in silence: for world matrices, which have no history, and for all before 0.3."""
-    if attribute == WORLD_MATRIX:
+    if ordinal <= shared_state(prims.stage).usd_applied_above:  # it keeps no history of what comes from USD either
+        changed = True
+    elif attribute == WORLD_MATRIX:
         changed = write_floor(prims.stage) > ordinal
     elif has_placement():
         return
@@ -166,7 +168,9 @@ def _read_on_gpu(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdap
                 adapt(device).wait_for_stream(stream)  # the stage takes its memory back when the read ends
             return out
     except RuntimeError as error:
-        if has_code(error, "NOT_SUPPORTED"):  # an array attribute, before 0.4
+        if has_code(
+            error, "NOT_SUPPORTED", "NOT_FOUND"
+        ):  # an array attribute before 0.4, or a stage with no placements
             return None
         raise
 
@@ -181,7 +185,7 @@ def _read_through_host(prims: Prims, attribute: str, ordinal: int, adapter: Devi
             found = column.host_values()
             values[prims.positions(column)] = np.fromiter(found, object) if stored.is_array else found
     if stored.is_text:
-        return [_decode(value, stored, prims.dictionary) for value in values]
+        return [_decode(value, attribute, stored, prims.dictionary) for value in values]
     if not stored.is_array:
         return _upload(values, stored, adapter)
     whole, lengths = _upload(np.concatenate(list(values)), stored, adapter), [v.size // stored.lanes for v in values]
@@ -195,9 +199,14 @@ def _upload(values: NDArray[Any], stored: ValueType, adapter: DeviceAdapter) -> 
     return view_of(scalars, stored.warp_dtype(), (values.size // stored.lanes,))
 
 
-def _decode(value: NDArray[Any], stored: ValueType, dictionary: Any) -> str | list[str]:
+def _decode(value: NDArray[Any], attribute: str, stored: ValueType, dictionary: Any) -> str | list[str]:
     if stored.semantic == "STRING":
         return value.tobytes().decode()
     text = path_text if stored.semantic == "RELATIONSHIP_PATH_ID" else token_text
     texts = [text(dictionary, one) for one in value[:: stored.lanes]]  # of an asset's two paths, the authored one
+    if any(one and not found for one, found in zip(value[:: stored.lanes], texts, strict=True)):
+        raise RuntimeError(
+            f"ovstage has no text for the ids that it holds in {attribute!r}, as happens when it loads a token[] "
+            "primvar. Read it from the USD file, or give it its values with writer.set."
+        )
     return texts if stored.is_array else texts[0]

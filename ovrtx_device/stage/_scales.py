@@ -1,4 +1,4 @@
-"""The scale that a scene has authored for each prim, in world space. A pose has none, so it has to be put back."""
+"""The scale that each prim has in world space. A pose has none, so it has to be put back."""
 
 from __future__ import annotations
 
@@ -11,74 +11,77 @@ from ovrtx_device.stage._attributes import RESET_XFORM_STACK, WORLD_MATRIX, XFOR
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._prims import Prims
 
-_MIRRORS = np.array([[-1, 1, 1], [1, -1, 1], [1, 1, -1], [-1, -1, -1]], np.float64)
+_ROUNDING = 1e-6  # USD's rotations are often float32, so their axes are only this square to each other
 
 
-def world_scales(prims: Prims) -> NDArray[np.float64]:
-    """The ``(N, 3)`` scales along each prim's own axes. Any shear is lost."""
+def world_stretches(prims: Prims, earlier: NDArray[np.float64] | None = None) -> NDArray[np.float64]:
+    """For each prim, the symmetric 3 by 3 matrix that its rotation follows. With no shear, its diagonal is the scale.
+
+    A prim whose matrix is not finite, as after a simulation has blown up, keeps its ``earlier`` one.
+    """
+    world = _world_matrices(prims)
+    is_broken = ~np.isfinite(world).all(axis=(1, 2))
+    if earlier is None and is_broken.any():
+        raise ValueError(
+            f"The world matrix of {prims.paths[is_broken.argmax()]!r} is not finite, as after a NaN pose, so its scale "
+            "is lost. Pass scales= to bind_poses, or set a valid omni:xform first."
+        )
+    world[is_broken] = np.eye(3)
+    products = world @ world.transpose(0, 2, 1)
+    lengths = np.sqrt(np.einsum("nii->ni", products))
+    volumes = np.einsum("ni,ni->n", world[:, 0], np.cross(world[:, 1], world[:, 2]))
+    if (is_mirrored := volumes < -(_ROUNDING**2) * lengths.prod(axis=1)).any():
+        raise ValueError(
+            f"{prims.paths[is_mirrored.argmax()]!r} is mirrored, and its matrix does not say along which axis. Pass "
+            "scales= to bind_poses, with the signs that your simulator assumes, such as (-1, 1, 1)."
+        )
+    stretches: NDArray[np.float64] = lengths[:, :, None] * np.eye(3)
+    skew = np.abs(products * (1 - np.eye(3))) > _ROUNDING * lengths[:, :, None] * lengths[:, None, :]
+    if (is_sheared := skew.any(axis=(1, 2))).any():
+        axes, scales, _ = np.linalg.svd(world[is_sheared])
+        stretches[is_sheared] = (axes * scales[:, None, :]) @ axes.transpose(0, 2, 1)
+    if earlier is not None:
+        stretches[is_broken] = earlier[is_broken]
+    return stretches
+
+
+def _world_matrices(prims: Prims) -> NDArray[np.float64]:
     try:
-        world = _read(prims, WORLD_MATRIX, np.full(16, np.nan)).reshape(-1, 4, 4)[:, :3, :3]
-        lacking = np.isnan(world[:, 0, 0])  # a prim that a write made has no world matrix
-        if lacking.any():
-            prims.require_existing()
-            world[lacking] = np.eye(3)
-        scales: NDArray[np.float64] = _lengths(world)
-        if (hard := np.flatnonzero(lacking | (_volumes(world) < 0))).size:
-            composed, turns = _compose(prims.stage, [prims.paths[index] for index in hard])
-            matrices = np.where(lacking[hard, None, None], composed, world[hard])
-            scales[hard] = _lengths(matrices) * _signs(matrices, turns)
+        values, is_lacking = _read(prims, WORLD_MATRIX, np.eye(4).ravel())
+        world = values.reshape(-1, 4, 4)[:, :3, :3].copy()
+        if (lacking := np.flatnonzero(is_lacking)).size:  # a prim that a write made has no world matrix
+            world[lacking] = _compose(prims.stage, [prims.paths[index] for index in lacking])
     except RuntimeError as error:
         if has_code(error, "WRITE_FLOOR_VIOLATION"):
             raise RuntimeError(
-                "bind_poses cannot read the scales of prims that were cloned or moved in the open frame, because "
-                "ovstage reads only sealed values. Call commit() first, or pass scales=."
+                "A pose binding cannot read the scales of prims that were spawned, cloned or moved in the open frame, "
+                "because ovstage reads only sealed values. Call commit() first, or pass scales= to bind_poses."
             ) from error
         raise
-    return scales
+    return world
 
 
-def _compose(stage: Any, paths: list[str]) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Multiply the local matrices from each prim up to the root: as they are, and with only their rotations."""
+def _compose(stage: Any, paths: list[str]) -> NDArray[Any]:
+    """Multiply the local matrices from each prim up to the root."""
     chains = [[path.rsplit("/", up)[0] for up in range(path.count("/"))] for path in paths]
     position = {path: index for index, path in enumerate({path: None for chain in chains for path in chain})}
     with Prims.open(stage, position) as everyone:
-        local = _read(everyone, XFORM, np.eye(4).ravel()).reshape(-1, 4, 4)[:, :3, :3]
-        resets = _read(everyone, RESET_XFORM_STACK, np.zeros(1))[:, 0] != 0
-    turn = _unit(local) * _signs(local, np.eye(3))[:, :, None]
-
-    matrices, turns = np.tile(np.eye(3), (2, len(paths), 1, 1))
-    climbing = np.arange(len(paths))
-    for up in range(max(map(len, chains))):
-        climbing = np.array([index for index in climbing if up < len(chains[index])], int)
-        levels = np.array([position[chains[index][up]] for index in climbing], int)
-        matrices[climbing] = matrices[climbing] @ local[levels]
-        turns[climbing] = turns[climbing] @ turn[levels]
-        climbing = climbing[~resets[levels]]
-    return matrices, turns
+        local = _read(everyone, XFORM, np.eye(4).ravel())[0].reshape(-1, 4, 4)[:, :3, :3]
+        resets = _read(everyone, RESET_XFORM_STACK, np.zeros(1))[0][:, 0] != 0
+    matrices = np.tile(np.eye(3), (len(paths), 1, 1))
+    for matrix, chain in zip(matrices, chains, strict=True):
+        for path in chain:
+            matrix[:] = matrix @ local[position[path]]
+            if resets[position[path]]:
+                break
+    return matrices
 
 
-def _signs(matrices: NDArray[Any], turns: NDArray[Any]) -> NDArray[Any]:
-    """A matrix says that it mirrors, but not along which axis. Take the axes that leave it nearest to ``turns``."""
-    agreement = (_unit(matrices) * turns).sum(axis=2)
-    mirrors = _MIRRORS[np.argmax((agreement @ _MIRRORS.T).round(6), axis=1)]
-    return np.where(_volumes(matrices)[:, None] < 0, mirrors, 1.0)
-
-
-def _lengths(matrices: NDArray[Any]) -> Any:
-    return np.sqrt(np.einsum("nij,nij->ni", matrices, matrices))
-
-
-def _unit(matrices: NDArray[Any]) -> Any:
-    return matrices / np.maximum(_lengths(matrices), 1e-300)[:, :, None]
-
-
-def _volumes(matrices: NDArray[Any]) -> Any:
-    return np.einsum("ni,ni->n", matrices[:, 0], np.cross(matrices[:, 1], matrices[:, 2]))
-
-
-def _read(prims: Prims, attribute: str, default: NDArray[Any]) -> NDArray[Any]:
-    values = np.tile(default, (len(prims), 1))
+def _read(prims: Prims, attribute: str, default: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+    """Each prim's value, and whether it has none, and so got ``default``."""
+    values, is_lacking = np.tile(default, (len(prims), 1)), np.ones(len(prims), bool)
     with prims.read(attribute) as columns:
         for column in columns:
-            values[prims.positions(column)] = column.host_values()
-    return values
+            positions = prims.positions(column)
+            values[positions], is_lacking[positions] = column.host_values(), False
+    return values, is_lacking

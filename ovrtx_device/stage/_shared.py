@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import threading
 import weakref
+from collections.abc import Iterator, Set
 from typing import Any
 
 from ovrtx_device.stage._ledger import Ledger
+from ovrtx_device.stage._shapes import Shapes
 
 
 class SharedState:
@@ -21,12 +24,56 @@ class SharedState:
         self.open_prims: weakref.WeakValueDictionary[tuple[str, ...], Any] = weakref.WeakValueDictionary()
         self.ledgers: dict[str, Ledger] = collections.defaultdict(Ledger)
         """By attribute."""
+        self.shapes = Shapes()
+        self.is_our_call = False
+        """Whether the thread that holds ``lock`` is making a call that ``_edits`` need not report."""
+        self.flag_writes = 0
+        """How often anything but a pose binding has written ``omni:resetXformStack``."""
+        self.clone_sources: dict[str, str] = {}
+        """The path that each of the application's clones was made from."""
+        self.usd_operation: Any = None
+        """The id of the application's last USD operation, until we have waited for it."""
+        self.usd_opened_above = self.usd_applied_above = -1
+        """The write floor when the application last opened a scene, and when it last changed the stage from USD."""
+        self.has_unapplied_usd = self.needs_render_settings = False
+        self.needs_hierarchy = False
+        """Whether world matrices or visibility may be out of date. A write of any transform refreshes them all."""
 
     def raise_floor(self, ordinal: int) -> None:
         if ordinal > self.floor:
             self.floor = ordinal
             for ledger in self.ledgers.values():
                 ledger.forget_sealed(ordinal)
+
+    @contextlib.contextmanager
+    def our_calls(self) -> Iterator[None]:
+        was_ours, self.is_our_call = self.is_our_call, True
+        try:
+            yield
+        finally:
+            self.is_our_call = was_ours
+
+    def note_edit(self, paths: Set[str] | None = None) -> None:
+        """These prims, or with ``None`` any prims, may have been removed or loaded anew."""
+        for prims in list(self.open_prims.values()):
+            if paths is None or not paths.isdisjoint(prims.paths):
+                prims.edits += 1
+        for ledger in self.ledgers.values():
+            ledger.outdate(paths)
+        self.shapes.forget(paths)
+        for path in paths or ():
+            self.clone_sources.pop(path, None)
+
+    def note_attribute(self, attribute: str) -> None:
+        """Record what a write of ``attribute`` means for the next commit, and for pose bindings."""
+        if attribute == "omni:xform":
+            self.needs_hierarchy = False
+        elif attribute == "visibility":
+            self.needs_hierarchy = True
+        elif attribute == "omni:resetXformStack":
+            self.flag_writes += 1
+        elif attribute == "camera":
+            self.needs_render_settings = True
 
 
 _states: weakref.WeakKeyDictionary[Any, SharedState] = weakref.WeakKeyDictionary()

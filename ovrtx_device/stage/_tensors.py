@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import element, name_of
 from ovrtx_device._core.dlpack_types import code_and_bits
+from ovrtx_device._core.rows import Rows
 from ovrtx_device.stage._ovstage import import_ovstage
 
 _TEXTS = {
@@ -83,6 +84,9 @@ class TensorTable:
 
     ovstage reads a descriptor's length when the write runs, so change a table only once its last write has finished.
     """
+
+    rows: Rows
+    """The lengths of the prims' values that it describes."""
 
     def __init__(self, count: int, dtype: Any, value_type: ValueType, device: wp.Device) -> None:
         self.count, self.tensors = count, list[Any]()

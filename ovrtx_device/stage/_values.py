@@ -12,21 +12,28 @@ import numpy as np
 import warp as wp
 from numpy.typing import NDArray
 
-from ovrtx_device._core.arrays import SCALARS
+from ovrtx_device._core.arrays import SCALARS, element
 from ovrtx_device._core.dlpack_types import CPU, PINNED
+from ovrtx_device._core.prim_paths import is_prim_path
 from ovrtx_device.stage._attributes import ASSET_PATH, RELATIONSHIP, STRING, TOKEN
 from ovrtx_device.stage._ovstage import raw_id
-from ovrtx_device.stage._paths import is_prim_path
 from ovrtx_device.stage._tensors import MOST_LANES, NOT_STORED, ValueType
 
 _VISIBILITIES = ("inherited", "invisible")
 _GUESSES = [np.dtype(name) for name in ("float32", "float64", "float16", "int32", "uint32", "int64", "uint8", "bool")]
 
 
+class _OneValue(np.ndarray):  # type: ignore[type-arg,unused-ignore]
+    """The numbers of a Warp vector, quaternion or matrix, which is one value whatever its shape."""
+
+
 def on_host(value: Any) -> Any:
-    """``value`` in a form that can be looked at twice: a NumPy array if it is a tensor, a list if it is an iterator."""
-    if isinstance(value, Iterator):
-        return list(value)
+    """``value`` in a form that can be looked at twice, with NumPy arrays for its tensors and Warp's values."""
+    if isinstance(value, Iterator | list | tuple):
+        return [item if type(item) in (int, float, str) else on_host(item) for item in value]
+    if wp.types.type_is_composite(type(value)):  # NumPy would take the bits of its halves for integers
+        scalar, shape = element(type(value))
+        return np.frombuffer(value, wp.dtype_to_numpy(scalar)).reshape(shape).view(_OneValue)
     if type(value) in SCALARS.values():
         return wp.dtype_to_numpy(type(value))(value.value)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
@@ -57,19 +64,43 @@ def possible_types(values: Any) -> list[ValueType]:
 
     rows = [_numbers(value, "an attribute that is not text") for value in values]
     shape, scalar = np.shape(first), np.result_type(*{row.dtype for row in rows})
-    if not isinstance(first, np.ndarray | np.generic) and not hasattr(first, "_type_"):  # Python's, which have no size
+    if type(_first_number(first)) in (bool, int, float):  # Python's, which have no size
         scalar = np.dtype(np.float64 if shape == (4, 4) else {"b": bool, "f": np.float32}.get(scalar.kind, np.int32))
     elif scalar in NOT_STORED:
         scalar = np.dtype(np.int32)
     one, array = (max(math.prod(shape), 1), False), (max(math.prod(shape[1:]), 1), True)
-    is_one = len({row.shape for row in rows}) == 1 and shape in ((), (2,), (3,), (4,), (4, 4))
+    if isinstance(first, _OneValue):
+        is_one = True
+    elif type(first).__name__.endswith("Array") or (isinstance(first, list) and isinstance(item, _OneValue)):
+        is_one = False  # one of USD's Vt arrays, or a list of Warp's values
+    else:
+        is_one = len({row.shape for row in rows}) == 1 and shape in ((), (2,), (3,), (4,), (4, 4))
     forms = [one, array, (one[0], True)] if is_one else [array, one]
-    role = "MATRIX" if is_one and shape == (4, 4) else "NONE"
+    if rows[0].size == 0:
+        forms += [(lanes, True) for lanes in (2, 3, 4, 9, 16)]
+    role = "MATRIX" if is_one and shape in ((2, 2), (3, 3), (4, 4)) else "NONE"
     found = [ValueType(kind, *form) for kind in (scalar, *_GUESSES) for form in forms if form[0] <= MOST_LANES]
-    found[1:] = [other for other in found[1:] if other.storage != STRING.storage]  # which a string would take
     if not found:
         raise ValueError(f"An ovstage value has at most {MOST_LANES} components, and these have the shape {shape}.")
     return [found[0]._replace(semantic=role), *found[1:], *[RELATIONSHIP] * (rows[0].size == 0)]
+
+
+def is_untyped_integer(values: Any) -> bool:
+    """Whether these are all Python's integers, which people also write where they mean floats."""
+    return type(_first_number(values)) is int and possible_types(values)[0].scalar.kind == "i"
+
+
+def targets_in(values: Any) -> list[str]:
+    """The prim paths among the values of a relationship. ``encode`` refuses what is no path."""
+    items = [item for value in values for item in (value if is_list(value) else [value])]
+    return [str(item) for item in items if _is_text(item) and is_prim_path(str(item))]
+
+
+def _first_number(value: Any) -> Any:
+    """The first thing in nested lists that is not a list itself."""
+    while isinstance(value, list | range):
+        value = value[0] if value else 0.0
+    return value
 
 
 def encode(values: Any, attribute: str, stored: ValueType, dictionary: Any) -> NDArray[Any] | list[NDArray[Any]]:
@@ -87,7 +118,7 @@ def encode(values: Any, attribute: str, stored: ValueType, dictionary: Any) -> N
 
 def _numbers(value: Any, what: str) -> NDArray[Any]:
     try:
-        numbers = np.asarray(on_host(value))
+        numbers = np.asarray(value)
     except ValueError:  # rows of unequal lengths
         numbers = np.asarray(None)
     if numbers.dtype.kind not in "biuf":

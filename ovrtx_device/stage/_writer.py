@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self, TypeVar
@@ -16,11 +17,16 @@ from ovrtx_device._core.ring_binding import ring_of
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device._core.versions import warn_about_imported_versions
 from ovrtx_device.stage._binding import StageBinding, make_binding
+from ovrtx_device.stage._edits import watch_edits
 from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._geometry import settle_geometry
+from ovrtx_device.stage._hierarchy import refresh_hierarchy
 from ovrtx_device.stage._host_writes import HostWriter
 from ovrtx_device.stage._ovstage import LATEST, import_ovstage, require_stage
 from ovrtx_device.stage._poses import PoseBinding, make_pose_binding
 from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._render_settings import settle_render_settings
+from ovrtx_device.stage._spawning import remove, spawn
 
 _Binding = TypeVar("_Binding", bound=StageBinding)
 
@@ -48,6 +54,9 @@ def stage_config(device: wp.Device) -> Any:
 
 class StageWriter:
     """Writes frames from ``device`` into an ``ovstage.Stage``, which stays yours. A context manager.
+
+    Its bindings follow the scene, also through edits that you make with ovstage itself. To hear of those, the first
+    writer wraps the calls that change this one stage object.
 
     Args:
         stage: The stage. Close the writer before you destroy it.
@@ -80,6 +89,8 @@ class StageWriter:
         require_stage(stage)
         warn_about_imported_versions()
         self._frames = frames = Frames(stage, adapter)
+        with frames.lock, HeldInterrupts():
+            watch_edits(stage)
         self._host_writer = HostWriter(frames)
         self._rings: dict[Ring, weakref.ref[StageBinding]] = {}  # which outlive their bindings until a write is done
         self._device, self._lock, self._closed = device, frames.lock, False
@@ -113,13 +124,14 @@ class StageWriter:
         *,
         semantic: int | str | None = None,
         slots: int = 2,
-        must_exist: bool = False,
+        must_exist: bool | None = None,
+        custom: bool = False,
     ) -> StageBinding:
         """Bind one attribute of some prims, for ``map_attribute_for_warp_writes`` or ``write_attribute_from_warp``.
 
         Allocates the binding's buffers on the writer's device. They live until the binding is closed or dropped, or the
-        writer is closed. The first write creates any prim or attribute that the stage lacks. Blocks to compare the
-        attribute with what the stage holds, and warns of one that would have no effect, such as a misspelled name.
+        writer is closed. The first write creates the attribute if the prims lack it, and no write brings back a prim
+        that has been removed. Blocks to compare the attribute with what the stage holds.
 
         Args:
             paths: Absolute prim paths, each once, in the order of your data.
@@ -128,15 +140,17 @@ class StageWriter:
             sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
             semantic: An ``ovstage.AttributeSemantic`` or its name. By default it follows from the attribute's name.
             slots: How many buffers to rotate.
-            must_exist: Refuse a path that the stage does not have, now and at each write. That catches a mistyped or
-                removed prim, but each write then waits for the ones before it.
+            must_exist: ``True`` refuses a prim that the stage does not have, and ``False`` has the first write make it.
+                By default it is refused if the stage has a scene, and made if not.
+            custom: Whether a new attribute is meant, although its name is near that of one the prims have.
 
         Raises:
-            TypeError: ovstage cannot store ``dtype``, or the stage holds the attribute as another type.
-            ValueError: A path is not a prim path, is repeated, or with ``must_exist`` is missing.
+            TypeError: ovstage cannot store ``dtype``, or the stage or USD has the attribute as another type.
+            ValueError: A path is not a prim path, is repeated or is missing. Or writing the attribute would do
+                nothing, because it is an ``xformOp`` or looks misspelled.
             ClosedError: The writer is closed.
         """
-        return self._bind(paths, make_binding, attribute, dtype, sizes, semantic, slots, must_exist)
+        return self._bind(paths, make_binding, attribute, dtype, sizes, semantic, slots, must_exist, custom)
 
     def bind_poses(self, paths: Iterable[str], *, indices: Any = None, scales: Any = None) -> PoseBinding:
         """Bind the transforms of some prims to a simulator's world poses, which the result's ``write`` publishes.
@@ -148,20 +162,24 @@ class StageWriter:
             paths: Absolute paths of prims that the stage has, each once.
             indices: For each prim, the index of its pose, or -1 to leave it out of the binding. By default, the prim's
                 own index in ``paths``.
-            scales: One number for all, or one or three for each prim. By default, the world scale that each has now.
+            scales: One number for all, or one or three for each prim. By default, the world scale and shear that
+                each has, which are read again after an edit of the scene.
 
         Raises:
-            ValueError: A prim is missing, an index is below -1, or the lengths do not agree.
-            RuntimeError: The scales cannot be read, because the prims were cloned in the open frame. Commit first.
+            ValueError: A prim is missing, an index is below -1, or the lengths do not agree. Or there are no
+                ``scales``, and a prim is mirrored or its matrix is not finite.
+            RuntimeError: The scales cannot be read, because the prims are new in the open frame. Commit first.
             ClosedError: The writer is closed.
         """
         return self._bind(paths, make_pose_binding, indices, scales)
 
-    def set(self, paths: Iterable[str], attribute: str, value: Any = None, *, each: Any = None) -> None:
+    def set(
+        self, paths: Iterable[str], attribute: str, value: Any = None, *, each: Any = None, custom: bool = False
+    ) -> None:
         """Write values from the host in the open frame, on any writer: for set-up and occasional changes.
 
         The values are copied, and converted to the type that the stage has for the attribute. It does not wait for the
-        write. It waits for the stage once a frame for each list of paths, to check that the prims are there.
+        write. It reads the stage the first time that it sets an attribute of these paths, and after a scene edit.
 
         Args:
             paths: Absolute paths of prims that the stage has, each once.
@@ -169,22 +187,58 @@ class StageWriter:
             value: One value for all the prims: a number, a bool, a tuple, an array, a token, a string, an asset path,
                 or the paths of a relationship's targets.
             each: In place of ``value``, a list with one value for each prim.
+            custom: Whether a new attribute is meant, although its name is near that of one the prims have.
 
         Raises:
             TypeError: A value is of the wrong kind, such as text for a number. Nothing is written.
-            ValueError: A prim is missing, or a value does not fit the type or is not allowed. Nothing is written.
+            ValueError: A prim is missing, the name looks misspelled, or a value does not fit. Nothing is written.
             ClosedError: The writer is closed.
         """
         if (value is None) == (each is None):
             raise TypeError("set needs either one value for all the prims, or each= with one value for each.")
         with self._lock, HeldInterrupts():
             self._require_open()
-            self._host_writer.set(paths, attribute, each if value is None else value, is_each=value is None)
+            self._host_writer.set(
+                paths, attribute, each if value is None else value, is_each=value is None, custom=custom
+            )
+
+    def spawn(self, paths: Iterable[str], usd: str | os.PathLike[str]) -> None:
+        """Put a copy of the default prim of some USD at each path, in the open frame. Nothing else changes.
+
+        It works under a cloned prim too. Commit before you call ``bind_poses`` on the new prims with no ``scales``.
+        Blocks. Like ``apply_usd_changes``, it also applies any USD edits of your own that are waiting.
+
+        Args:
+            paths: Absolute paths that are free, and whose parents exist.
+            usd: The path of a USD file, or USDA text.
+
+        Raises:
+            ValueError: The file is missing, it is not USD, it has no default prim, a path is taken, or a parent is
+                missing. The stage is unchanged.
+            ClosedError: The writer is closed.
+        """
+        with self._lock, HeldInterrupts():
+            self._require_open()
+            spawn(self._frames, paths, usd)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        """Remove these prims, and everything below them, in the open frame. Blocks.
+
+        A binding that has one of them raises at each write, until the prim is spawned again. The others carry on.
+
+        Raises:
+            ValueError: A prim is missing. Nothing is removed.
+            ClosedError: The writer is closed.
+        """
+        with self._lock, HeldInterrupts():
+            self._require_open()
+            remove(self._frames, paths)
 
     def commit(self, *, wait: bool = True) -> int:
         """Seal the frame, and return its ordinal for ``renderer.step(..., ordinal=)``.
 
-        If someone else has sealed the ordinal, a writer that follows the floor seals a higher one, and any other warns.
+        World matrices and visibility are then current. If someone else has sealed the ordinal, a writer that follows
+        the floor seals a higher one.
 
         Args:
             wait: Block until the stage holds the frame. ``False`` waits only for the frame before, so that ovstage
@@ -192,12 +246,16 @@ class StageWriter:
 
         Raises:
             RuntimeError: A write failed, in this frame or in an earlier one that was not waited for. This frame is
-                then still open: write again what is missing, and commit again.
+                then still open: write again what is missing, and commit again. Or you chose the ordinal, and it is
+                sealed already.
+            ValueError: A mesh has fewer points than its faces index, or an instancer's arrays differ in length. The
+                frame is still open, so you can complete it.
             IndexError: A ``poses_to_matrices`` on this device met an index that no pose has. The frame is still open.
             BusyError: A binding is still mapped.
         """
         with self._lock:
             self._require_idle()
+            self._finish_frame()
             sealed = self._frames.commit(wait)
             self._free_dropped_bindings()
             return sealed
@@ -243,6 +301,19 @@ class StageWriter:
                 raise
             self._rings[ring_of(binding)] = weakref.ref(binding)
             return binding
+
+    def _finish_frame(self) -> None:
+        """What a frame needs besides the application's writes. A frame that only moves things needs none of it."""
+        frames, shared = self._frames, self._frames.shared
+        if shared.shapes.unchecked or shared.needs_render_settings or shared.needs_hierarchy:
+            with HeldInterrupts():
+                frames.require_open_ordinal()
+                if shared.shapes.unchecked:
+                    settle_geometry(frames)
+                if shared.needs_render_settings:
+                    settle_render_settings(frames)
+                if shared.needs_hierarchy:
+                    refresh_hierarchy(frames)
 
     def _free_dropped_bindings(self, *, wait: bool = False) -> None:
         """No finalizer does this, since it could strike in the middle of a call on the stage, or swallow Ctrl-C."""

@@ -1,0 +1,98 @@
+"""Keeping deformed geometry drawable. It does nothing until an array's length or the scene changes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ovrtx_device.stage._attributes import USUAL_TYPES
+from ovrtx_device.stage._current_values import open_arrays
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._host_writes import write_host_values
+from ovrtx_device.stage._ovstage import import_ovstage
+from ovrtx_device.stage._prims import Prims
+from ovrtx_device.stage._shapes import INSTANCE_ARRAYS, TOPOLOGIES
+
+_INSTANCER = "PointInstancer"
+_MEASURES: dict[str, Callable[[Any], int]] = {
+    "faceVertexIndices": lambda indices: int(indices.view(np.int32).max(initial=-1)) + 1,
+    "curveVertexCounts": lambda counts: int(counts.view(np.int32).sum()),
+}
+_WIDE_BOUNDS = (-1e9,) * 3 + (1e9,) * 3  # beyond these, float32 points are more than 64 units apart
+
+
+def settle_geometry(frames: Frames) -> None:
+    """Refuse a frame whose arrays do not fit each other. Then see to the bounds and normals of what has moved."""
+    shapes = frames.shared.shapes
+    if unknown := sorted(shapes.unchecked - shapes.kinds.keys()):
+        with Prims.open(frames.stage, unknown) as prims:
+            shapes.kinds.update(zip(unknown, prims.kinds(), strict=True))
+    for kind, topology in TOPOLOGIES.items():
+        _require_enough_points(frames, [path for path in shapes.unchecked if shapes.kinds[path] == kind], topology)
+    _require_equal_lengths(frames, [path for path in shapes.unchecked if shapes.kinds[path] == _INSTANCER])
+
+    moved = shapes.moved - shapes.prepared
+    if drawn := {path for path in moved if shapes.kinds[path]}:
+        _widen_bounds(frames, drawn - shapes.published["extent"], "extent")
+        _widen_bounds(frames, drawn, "_worldExtent")  # which ovstage derives only when the prim's transform is written
+        meshes = {path for path in drawn if shapes.kinds[path] == "Mesh"}
+        _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
+        _drop(frames, meshes - shapes.published["normals"], ["normals"])
+        shapes.prepared |= drawn
+    shapes.unchecked, shapes.moved = set(), set()
+
+
+def _require_enough_points(frames: Frames, paths: list[str], topology: str) -> None:
+    points, needed = _lengths(frames, paths, "points"), _lengths(frames, paths, topology)
+    if short := [path for path in paths if points[path] < needed[path]]:
+        path = min(short)
+        raise ValueError(
+            f"{path!r} has {points[path]} points, and its {topology} need {needed[path]}. The frame is still open: "
+            f"write more points, or set {topology} to match, and commit again."
+        )
+
+
+def _require_equal_lengths(frames: Frames, paths: list[str]) -> None:
+    positions = _lengths(frames, paths, "positions")
+    instances = _lengths(frames, paths, "protoIndices")
+    paths = [path for path in paths if positions[path] or instances[path]]  # the others draw nothing
+    for attribute in INSTANCE_ARRAYS:
+        lengths, is_optional = _lengths(frames, paths, attribute), attribute != "protoIndices"
+        for path in sorted(paths):
+            if lengths[path] != positions[path] and (lengths[path] or not is_optional):
+                raise ValueError(
+                    f"The PointInstancer {path!r} has {positions[path]} positions and {lengths[path]} {attribute}. "
+                    "The frame is still open: give each array one value for each instance, and commit again."
+                )
+
+
+def _lengths(frames: Frames, paths: list[str], attribute: str) -> dict[str, int]:
+    known = frames.shared.shapes.lengths[attribute]
+    if unknown := [path for path in paths if path not in known]:
+        with Prims.open(frames.stage, unknown) as prims:
+            arrays = open_arrays(prims, attribute)
+            if arrays is None:  # as in a new clone. The frame is about to be sealed, so seal this attribute to read it.
+                only = import_ovstage().Scope.INCLUDE, [prims.dictionary.intern_token(attribute)]
+                frames.stage.advance_write_floor(frames.ordinal, *only).wait()
+                frames.shared.ledgers[attribute].forget_sealed(frames.ordinal)
+                arrays = open_arrays(prims, attribute)
+        assert arrays is not None
+        known.update(zip(unknown, map(_MEASURES.get(attribute, len), arrays), strict=True))
+    return known
+
+
+def _widen_bounds(frames: Frames, paths: set[str], attribute: str) -> None:
+    if paths:
+        with Prims.open(frames.stage, sorted(paths)) as prims:
+            write_host_values(frames, prims, attribute, [_WIDE_BOUNDS], USUAL_TYPES["extent"]).wait()
+
+
+def _drop(frames: Frames, paths: set[str], attributes: list[Any]) -> None:
+    """A renderer computes the normals of a mesh that has none."""
+    if paths:
+        with Prims.open(frames.stage, sorted(paths)) as prims, frames.shared.our_calls():
+            frames.stage.delete_attributes(prims.query, attributes, frames.ordinal).wait()
+        for attribute in attributes:
+            frames.shared.ledgers[attribute].outdate(paths)

@@ -1,0 +1,82 @@
+"""Loading USD into a stage without disturbing what is there.
+
+A reference that is added under an existing prim makes ovstage load that prim again, which undoes our writes and deletes
+any clones below it. So USD is loaded at a new root, cloned from there to where it belongs, and taken out again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovrtx_device.stage._columns import paths_where
+from ovrtx_device.stage._errors import has_code
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._ovstage import import_ovstage
+from ovrtx_device.stage._prims import Prims, has_opened_usd
+
+_NO_INSTANCE = '#usda 1.0\n(defaultPrim = "Root")\nover "Root" (instanceable = false) {\n}\n'
+
+
+@contextlib.contextmanager
+def template(frames: Frames, root: str, usd: str | Path) -> Iterator[None]:
+    """Have the default prim of USDA text, or of a file, at ``root`` for the length of the block."""
+    population, stage = import_ovstage().population, frames.stage
+    with frames.shared.our_calls(), contextlib.ExitStack() as references:
+
+        def add(source: str | Path, path: str) -> None:
+            call = population.add_usd_reference_from_string if isinstance(source, str) else population.add_usd_reference
+            references.callback(population.remove_usd, stage, call(stage, str(source), path))
+
+        _require_population(frames)
+        references.callback(_apply, frames)
+        add(_NO_INSTANCE, root)
+        try:
+            add(usd, root)
+        except RuntimeError as error:
+            if not has_code(error, "OP_FAILED"):
+                raise
+            what = "the text" if isinstance(usd, str) else repr(str(usd))
+            raise ValueError(f"ovstage cannot read {what} as USD. Check it with usdchecker. It says: {error}") from None
+        _apply(frames)
+        # An instance draws a prototype that would go with the reference, so each gets geometry of its own.
+        done: set[str] = set()
+        while instances := set(paths_where(stage, has="_isSceneGraphInstancingRoot", below=[root])) - done:
+            for path in sorted(instances):
+                add(_NO_INSTANCE, path)
+            _apply(frames)
+            done |= instances
+        yield
+
+
+def clone(frames: Frames, source: str, targets: list[str]) -> None:
+    with frames.shared.our_calls():
+        frames.stage.clone(source, targets, frames.ordinal)
+    frames.shared.needs_hierarchy = frames.shared.needs_render_settings = True
+
+
+def delete_subtrees(frames: Frames, roots: list[str]) -> None:
+    """ovstage deletes only the prims that it is given, so find all those below them."""
+    paths = {*roots, *paths_where(frames.stage, below=roots)}
+    with Prims.open(frames.stage, sorted(paths)) as prims, frames.shared.our_calls():
+        frames.shared.note_edit(paths)
+        frames.stage.delete_attributes(prims.query, [], frames.ordinal).wait()
+
+
+def _apply(frames: Frames) -> None:
+    shared = frames.shared
+    if shared.has_unapplied_usd:  # the application's own edits, which this applies too
+        shared.note_edit()
+        shared.has_unapplied_usd = False
+    import_ovstage().population.apply_usd_changes(frames.stage, frames.ordinal)
+
+
+def _require_population(frames: Frames) -> None:
+    """ovstage takes a reference only once it has opened some USD, and 0.2 drops every other prim when it does."""
+    if has_opened_usd(frames.stage):
+        return
+    with frames.stage.query() as everything:
+        if everything.result().total_prim_count:
+            raise ValueError("This stage has only prims that writes have made. Load a scene first, even an empty one.")
+    import_ovstage().population.open_usd_from_string(frames.stage, "#usda 1.0\n", frames.ordinal)
