@@ -2,9 +2,10 @@
 
     python examples/newton_stage.py [--device cuda:0] [--frames 60]
 
-ovstage loads one environment and clones it; everything else goes through ovrtx_device. It needs ``newton`` and
-``ovstage``. To draw the stage, attach ovrtx and step it at each published ordinal. The first run compiles Newton's
-kernels, which can take minutes.
+ovstage loads one environment and clones it; everything else goes through ovrtx_device. When an environment starts
+again, a tool is spawned in its arm's hand, or the one that it holds is removed. It needs ``newton`` and ``ovstage``. To
+draw the stage, attach ovrtx and step ``/View`` at each published ordinal. The first run compiles Newton's kernels,
+which can take minutes.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import numpy as np
 import ovstage
 import warp as wp
 
-from ovrtx_device import resolve_device, write_attribute_from_warp
+from ovrtx_device import render_product_usda, resolve_device, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 
 ENVIRONMENTS = [f"/World/env_{index}" for index in range(64)]
@@ -24,14 +25,21 @@ LINKS = ["Arm", "Arm/Forearm", "Arm/Forearm/Hand"]  # each is the child of the o
 LINK_LENGTH, SHOULDER_HEIGHT = 0.5, 2.0
 FRAME_TIME, SUBSTEPS, EPISODE_FRAMES = 1 / 60, 10, 40
 
-# The flags' points are in world space, and ovstage does not fit an extent to them, so this one covers the whole grid.
 USDA = """#usda 1.0
 (
     upAxis = "Z"
     metersPerUnit = 1
 )
 def Xform "World" {{
+    def DomeLight "Sky" {{
+        float inputs:intensity = 1000
+    }}
     def Xform "env_0" {{
+        def Camera "Eye" {{
+            double3 xformOp:translate = (0, -7, 1.5)
+            float xformOp:rotateX = 90
+            uniform token[] xformOpOrder = ["xformOp:translate", "xformOp:rotateX"]
+        }}
         def Xform "Arm" {{
             def Capsule "Shape" {{
                 {capsule}
@@ -47,7 +55,6 @@ def Xform "World" {{
             }}
         }}
         def Mesh "Flag" {{
-            float3[] extent = [(-2, -2, 0), (58, 59, 3)]
             int[] faceVertexCounts = {counts}
             int[] faceVertexIndices = {corners}
         }}
@@ -55,6 +62,14 @@ def Xform "World" {{
 }}
 """
 CAPSULE = 'uniform token axis = "X"\ndouble radius = 0.05\ndouble height = 0.4'
+TOOL = """#usda 1.0
+(defaultPrim = "Tool")
+def Sphere "Tool" {
+    double radius = 0.8
+    double3 xformOp:translate = (1, 0, 0)
+    uniform token[] xformOpOrder = ["xformOp:translate"]
+}
+"""
 
 
 def build_environment() -> Any:
@@ -121,11 +136,14 @@ class Publisher:
     def __init__(self, simulation: Simulation, stage: Any, writer: StageWriter) -> None:
         model, one = simulation.model, simulation.environment
         usda = USDA.format(capsule=CAPSULE, counts=[3] * one.tri_count, corners=np.ravel(one.tri_indices).tolist())
+        cameras = [f"{path}/Eye" for path in ENVIRONMENTS]
+        usda += render_product_usda("View", cameras, model.device, size=(128, 128))
         ovstage.population.open_usd_from_string(stage, usda, ordinal=writer.ordinal)
         stage.clone(ENVIRONMENTS[0], ENVIRONMENTS[1:], writer.ordinal)
 
         self._device, self._writer, self._random = model.device, writer, np.random.default_rng(0)
         self.flags = [f"{path}/Flag" for path in ENVIRONMENTS]
+        self.tools: set[str] = set()
         offsets = np.tile(np.eye(4), (len(ENVIRONMENTS), 1, 1))
         offsets[:, 3, :3] = ORIGINS
         writer.set(ENVIRONMENTS, "omni:xform", each=offsets)
@@ -140,9 +158,17 @@ class Publisher:
     def publish(self, state: Any, restarted: list[int]) -> int:
         """Write one frame, and return its ordinal. Each environment that has started again gets a new colour."""
         self._paint(restarted)
+        self._swap_tools(restarted)
         self._links.write(state.body_q)
         write_attribute_from_warp(self._points, state.particle_q, self._device)
         return self._writer.commit()
+
+    def _swap_tools(self, numbers: list[int]) -> None:
+        """Each tool is a child of its hand, so it follows the hand with no pose of its own."""
+        tools = {f"{ENVIRONMENTS[number]}/{LINKS[-1]}/Tool" for number in numbers}
+        self._writer.remove(sorted(tools & self.tools))
+        self._writer.spawn(sorted(tools - self.tools), TOOL)
+        self.tools ^= tools
 
     def _paint(self, numbers: list[int]) -> None:
         colours = self._random.random((len(numbers), 3))
@@ -180,9 +206,8 @@ def main() -> None:
                 hand = read_attribute(stage, [f"{last}/{LINKS[-1]}"], "omni:fabric:worldMatrix", device)
                 (flag,) = read_attribute(stage, [f"{last}/Flag"], "points", device)
                 x, y, z = hand.numpy()[0, 3, :3]
-                print(
-                    f"frame {frame:3}  hand {x:.3f} {y:.3f} {z:.3f}  lowest flag point {flag.numpy()[:, 2].min():.3f}"
-                )
+                lowest, tools = flag.numpy()[:, 2].min(), len(publisher.tools)
+                print(f"frame {frame:3}  hand {x:.3f} {y:.3f} {z:.3f}  lowest flag point {lowest:.3f}  tools {tools}")
 
 
 if __name__ == "__main__":

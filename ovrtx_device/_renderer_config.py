@@ -14,13 +14,16 @@ from ovrtx_device._core.versions import release_of, warn_about_imported_versions
 def renderer_config(device: wp.Device, **options: Any) -> Any:
     """The ``ovrtx.RendererConfig`` that renders on ``device`` alone: the twin of ``stage_config``.
 
-    It also has ovrtx read transforms on the GPU (from 0.5, since 0.4 has faults there), and silences the warning that
-    each call on a binding gives. On the CPU it names no GPU, so ovrtx may use them all. It warns if the ovstage that
-    has been imported does not go with this ovrtx.
+    It also has ovrtx read transforms on the GPU (from 0.5, since 0.4 has faults there), finish loading textures before
+    it draws, and leave out the warning that each call on a binding gives. On the CPU it names no GPU, so ovrtx may use
+    them all. It warns if the ovstage that has been imported does not go with this ovrtx.
+
+    Transforms on the GPU need two settings in the scene. ``render_product_usda`` has them, and a ``StageWriter`` adds
+    them to a scene that lacks them.
 
     Args:
         device: The resolved Warp device.
-        options: Any other fields of ``ovrtx.RendererConfig``. They replace the two settings above.
+        options: Any other fields of ``ovrtx.RendererConfig``. They replace the three defaults above.
 
     Raises:
         DeviceMismatchError: ``active_cuda_gpus`` is among the options, and names other GPUs.
@@ -45,4 +48,6 @@ def renderer_config(device: wp.Device, **options: Any) -> Any:
     defaults: dict[str, Any] = {"active_cuda_gpus": gpus or asked, "suppress_deprecation_warnings": True}
     if gpus is not None and release_of(getattr(ovrtx, "__version__", None))[:2] != (0, 4):
         defaults["read_gpu_transforms"] = True
+    if hasattr(ovrtx, "TextureStreamingMode"):
+        defaults["texture_streaming_mode"] = ovrtx.TextureStreamingMode.SYNCHRONOUS
     return ovrtx.RendererConfig(**defaults | options)

@@ -261,7 +261,7 @@ def test_a_first_block_that_writes_nothing_moves_nothing(how, x, stage, writer, 
 @pytest.mark.ovstage
 def test_a_prim_with_no_value_starts_at_zero_or_with_the_identity(writer, device):
     for attribute, dtype, expected in [("omni:xform", wp.mat44d, np.eye(4)), ("mass", float, 0)]:
-        with map_attribute_for_warp_writes(writer.bind(["/new"], attribute, dtype), device) as values:
+        with map_attribute_for_warp_writes(writer.bind(["/new"], attribute, dtype, must_exist=False), device) as values:
             assert np.array_equal(values.numpy()[0], expected)
 
 

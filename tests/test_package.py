@@ -20,7 +20,18 @@ MADE_BY_USERS = ("BufferedBinding", "StageWriter", "CapturedFill", "CapturedRead
 FEATURES = {"stage", "graphs", "gpus", "oom"}
 LAYERS = [
     {"_core"},
-    {"_device", "_poses", "_renderer_config", "_mixin", "_torch", "_writes", "_reads", "_buffers", "_tiles"},
+    {
+        "_device",
+        "_poses",
+        "_render_product",
+        "_renderer_config",
+        "_mixin",
+        "_torch",
+        "_writes",
+        "_reads",
+        "_buffers",
+        "_tiles",
+    },
     FEATURES,
     {"__init__"},
     {"testing"},

@@ -178,7 +178,7 @@ def size_of(dtype: Any) -> int:
 
 
 def name_of(dtype: Any) -> str:
-    return str(wp.types.type_repr(dtype))
+    return str(wp.types.type_repr(dtype)).removeprefix(f"{wp.bool.__module__}.")  # which it puts before bool
 
 
 def same_scalar(one: Any, other: Any) -> bool:

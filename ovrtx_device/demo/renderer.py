@@ -103,7 +103,7 @@ class StageRenderer(DemoRenderer):
         self.ovrtx.attach_ovstage(self.stage)
         self._resources.callback(self.ovrtx.detach_ovstage)
         self._writer = writer = self._resources.enter_context(StageWriter(self.stage, self.warp_device))
-        ovstage.population.open_usd_from_string(self.stage, scene.usda(self.device_ids), ordinal=writer.ordinal)
+        ovstage.population.open_usd_from_string(self.stage, scene.usda(self.warp_device), ordinal=writer.ordinal)
         self._ordinal = writer.commit()
         self._bodies = writer.bind_poses(scene.body_paths, scales=scene.body_sizes)
         self._cameras = writer.bind_poses(scene.camera_paths)
@@ -124,11 +124,12 @@ class BindingsRenderer(DemoRenderer):
     """Keeps the scene in the renderer. Every parent prim is at the origin, so world poses are local ones too."""
 
     def _load(self, scene: Scene) -> None:
-        self.ovrtx.open_usd_from_string(scene.usda(self.device_ids))
+        self.ovrtx.open_usd_from_string(scene.usda(self.warp_device))
         self._bodies, self._cameras = self._bind_xforms(scene.body_paths), self._bind_xforms(scene.camera_paths)
         self._scales = wp.array(scene.body_sizes, dtype=wp.float64, device=self.warp_device)
         points = self.ovrtx.bind_array_attribute(scene.fountain_paths, "points", dtype="float32", shape=(3,))
         self._points = self._buffered(points, sizes=scene.fountain_sizes)
+        self._needs_first_step = tuple(self.ovrtx.version[:2]) == (0, 6)
 
     def update(self, simulation: Simulation) -> None:
         write_attribute_from_warp(self._points, simulation.points, self.warp_device)
@@ -138,6 +139,9 @@ class BindingsRenderer(DemoRenderer):
             poses_to_matrices(simulation.camera_poses, xforms)
 
     def _step(self) -> Any:
+        if self._needs_first_step:  # in which ovrtx 0.6 draws the authored poses, whatever was written
+            self.ovrtx.step({PRODUCT}, 0.0)
+            self._needs_first_step = False
         return self.ovrtx.step({PRODUCT}, STEP)
 
     def _bind_xforms(self, paths: list[str]) -> BufferedBinding:

@@ -6,14 +6,16 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-PRODUCT = "/Render/Tiles"
+import warp as wp
+
+from ovrtx_device import render_product_usda
+
+PRODUCT = "/Tiles"
 COLOR, DEPTH = "LdrColor", "DistanceToImagePlaneSD"
 FOCAL_LENGTH, APERTURE = 24.0, 20.0
 PARTICLE_RADIUS = 0.045
 SPACING = 500.0  # between environments, so that none sees another
 FAR_CLIP = SPACING / 2
-# ovrtx 0.7 mixes up tiled views, and misses moves, when it reads cameras' poses from the GPU. This turns that off.
-_GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
 
 
 class Body(NamedTuple):
@@ -65,19 +67,18 @@ class Scene:
     def fountain_sizes(self) -> list[int]:
         return [64 + 16 * (environment % 4) for environment in range(self.environments)]
 
-    def usda(self, device_ids: list[int]) -> str:
-        """The scene, with one tiled render product that is pinned to ``device_ids``."""
-        rows = math.ceil(self.environments / self.columns)
+    def usda(self, device: wp.Device) -> str:
+        """The scene, with one tiled render product that is pinned to ``device``."""
         environments = "".join(self._environment(i, size) for i, size in enumerate(self.fountain_sizes))
-        cameras = ", ".join(f"<{path}>" for path in self.camera_paths)
-        pin = f"uint[] deviceIds = {device_ids}" if device_ids else ""
+        size = self.width, self.height
+        product = render_product_usda(PRODUCT[1:], self.camera_paths, device, size=size, outputs=(COLOR, DEPTH))
         reach = SPACING * self.environments
         corners = [(x * reach, y * reach, 0) for x, y in ((-1, -1), (1, -1), (1, 1), (-1, 1))]
         return f"""#usda 1.0
 (
     upAxis = "Z"
     metersPerUnit = 1
-    renderSettingsPrimPath = "/Render/Settings"
+    renderSettingsPrimPath = "{PRODUCT}/Settings"
 )
 def Xform "World" {{
     def DomeLight "sky" {{
@@ -92,24 +93,7 @@ def Xform "World" {{
         int[] faceVertexIndices = [0, 1, 2, 3]
     }}{environments}
 }}
-def Scope "Render" {{
-    def RenderSettings "Settings" {{
-        bool {_GPU_CAMERA_READS} = false
-    }}
-    def RenderProduct "Tiles" {{
-        rel camera = [{cameras}]
-        uniform int2 resolution = ({self.columns * self.width}, {rows * self.height})
-        {pin}
-        rel orderedVars = [<{PRODUCT}/{COLOR}>, <{PRODUCT}/{DEPTH}>]
-        def RenderVar "{COLOR}" {{
-            uniform string sourceName = "{COLOR}"
-        }}
-        def RenderVar "{DEPTH}" {{
-            uniform string sourceName = "{DEPTH}"
-        }}
-    }}
-}}
-"""
+{product}"""
 
     def _each(self, *names: str) -> list[str]:
         return [f"/World/env_{i}/{name}" for i in range(self.environments) for name in names]
@@ -122,7 +106,7 @@ def Scope "Render" {{
         }}"""
             for i, body in enumerate(BODIES)
         )
-        # Writing points does not update their extent, and a renderer may cut off what leaves it. So it is generous.
+        # ovrtx's own bindings do not update the extent of points, and it may cut off what leaves that. So be generous.
         x = SPACING * index
         return f"""
     def Xform "env_{index}" {{{bodies}

@@ -70,7 +70,7 @@ def require_writable_name(attribute: Any) -> None:
 
 def type_of_new_attribute(prims: Prims, attribute: str, custom: bool) -> ValueType | None:
     """For an attribute that none of the prims has: USD's type for it, if that is known. Refuses a misspelling."""
-    if attribute in SURFACE_INPUTS and "Shader" in prims.kinds():
+    if attribute in SURFACE_INPUTS and prims.of_kind("Shader"):
         return SURFACE_INPUTS[attribute]
     if not custom and attribute not in USUAL_TYPES and (name := prims.near_name(attribute, USUAL_TYPES)):
         raise ValueError(

@@ -105,14 +105,18 @@ def read_by_path(stage: Any, prims: Any, attribute: str, ordinal: int = LATEST) 
         return values
 
 
-def paths_where(stage: Any, *, kind: str | None = None, has: str | None = None, below: Sequence[str] = ()) -> list[str]:
-    """The prims, sealed or not, that are of a type, have an attribute, and lie below one of some paths."""
+def paths_where(
+    stage: Any, *, kind: str | None = None, has: str | None = None, below: Sequence[str] = (), among: Sequence[str] = ()
+) -> list[str]:
+    """The prims, sealed or not, that are of a type, have an attribute, and lie below or among some paths."""
     ovstage = import_ovstage()
     test, predicates = ovstage.FilterOp, []
     if kind:
         predicates.append(ovstage.Predicate("usd-prim-type", test.IN, [kind]))
     if has:
         predicates.append(ovstage.Predicate(has, test.HAS))
+    if among:
+        predicates.append(ovstage.Predicate("usd-path", test.IN, list(among)))
     if below:
         predicates.append(ovstage.Predicate("usd-path", test.PREFIX, [f"{path}/" for path in below]))
     wait_until_idle(stage)

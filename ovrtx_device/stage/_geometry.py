@@ -28,7 +28,10 @@ def settle_geometry(frames: Frames) -> None:
     shapes = frames.shared.shapes
     if unknown := sorted(shapes.unchecked - shapes.kinds.keys()):
         with Prims.open(frames.stage, unknown) as prims:
-            shapes.kinds.update(zip(unknown, prims.kinds(), strict=True))
+            kinds = dict.fromkeys(unknown, "another") | dict.fromkeys(prims.lacking("usd-prim-type"), "")
+            for kind in (*TOPOLOGIES, _INSTANCER):
+                kinds |= dict.fromkeys(prims.of_kind(kind), kind)
+        shapes.kinds |= kinds
     for kind, topology in TOPOLOGIES.items():
         _require_enough_points(frames, [path for path in shapes.unchecked if shapes.kinds[path] == kind], topology)
     _require_equal_lengths(frames, [path for path in shapes.unchecked if shapes.kinds[path] == _INSTANCER])

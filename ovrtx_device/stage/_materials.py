@@ -49,10 +49,7 @@ def load_into_clones(frames: Frames, source: str, targets: list[str]) -> None:
 
 
 def _empty_materials(prims: Prims) -> list[str]:
-    lacking = set(prims.lacking(_LOADED))
-    return [
-        path for path, kind in zip(prims.paths, prims.kinds(), strict=True) if kind == "Material" and path in lacking
-    ]
+    return sorted(set(prims.lacking(_LOADED)).intersection(prims.of_kind("Material")))
 
 
 def _load_empty(frames: Frames, prims: Prims) -> None:

@@ -114,14 +114,17 @@ class Prims:
             )
         self._existed_at = self.edits
 
-    def kinds(self) -> list[str]:
-        """The type of each prim, which is empty if it has none or is missing."""
-        tokens = np.zeros(len(self), np.uint64)
-        with self.read("usd-prim-type") as columns:
-            for column in columns:
-                tokens[self.positions(column)] = np.ravel(column.host_values())
-        names = {token: token_text(self.dictionary, token) for token in set(tokens.tolist())}
-        return [names[token] for token in tokens.tolist()]
+    def of_kind(self, kind: str) -> list[str]:
+        """The prims of one type, sealed or not."""
+        try:
+            with self.read("usd-prim-type") as columns:
+                token = raw_id(self.dictionary.intern_token(kind))
+                found = [self.positions(column)[np.ravel(column.host_values()) == token] for column in columns]
+                return [self.paths[position] for positions in found for position in positions.tolist()]
+        except RuntimeError as error:
+            if not has_code(error, "WRITE_FLOOR_VIOLATION"):
+                raise
+        return paths_where(self.stage, kind=kind, among=self.paths)
 
     def lacking(self, attribute: str) -> list[str]:
         """The prims that do not have an attribute, sealed or not."""
@@ -131,7 +134,7 @@ class Prims:
         except RuntimeError as error:
             if not has_code(error, "WRITE_FLOOR_VIOLATION"):
                 raise
-        having = set(paths_where(self.stage, has=attribute))
+        having = set(paths_where(self.stage, has=attribute, among=self.paths))
         return [path for path in self.paths if path not in having]
 
     def stored_types(self, attribute: str) -> set[ValueType] | None:
@@ -182,6 +185,7 @@ def has_scene(stage: Any) -> bool:
     """Whether any prim came from USD. Those that writes make have no type, and one with a type is ovstage's own."""
     ovstage = import_ovstage()
     with stage.query(ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.HAS)])) as typed:
+        typed.wait()
         return bool(typed.result().total_prim_count > 1)
 
 

@@ -18,7 +18,7 @@ SHAPE_ATTRIBUTES = frozenset([*TOPOLOGIES.values(), *INSTANCE_ARRAYS, *MOVING, *
 class Shapes:
     def __init__(self) -> None:
         self.kinds: dict[str, str] = {}
-        """Each prim's type."""
+        """Each prim's type, as far as it matters here. It is empty for a prim that has none."""
         self.lengths: dict[str, dict[str, int]] = collections.defaultdict(dict)
         """By attribute and path, how many values there are, or for a topology how many points it needs."""
         self.published: dict[str, set[str]] = collections.defaultdict(set)

@@ -30,7 +30,7 @@ def spawn(frames: Frames, paths: Iterable[str], usd: str | os.PathLike[str]) -> 
         return
     frames.require_open_ordinal()
     with template(frames, _ROOT, source), Prims.open(frames.stage, [_ROOT]) as root:
-        if root.kinds() == [""] and not paths_where(frames.stage, below=[_ROOT]):
+        if root.lacking("usd-prim-type") and not paths_where(frames.stage, below=[_ROOT]):
             raise ValueError(
                 f"Expected {'the text' if isinstance(source, str) else repr(str(source))} to have a default prim, "
                 'found none. Put (defaultPrim = "Name") after its first line, with the name of one of its root prims.'

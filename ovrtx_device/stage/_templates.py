@@ -77,6 +77,7 @@ def _require_population(frames: Frames) -> None:
     if has_opened_usd(frames.stage):
         return
     with frames.stage.query() as everything:
+        everything.wait()
         if everything.result().total_prim_count:
             raise ValueError("This stage has only prims that writes have made. Load a scene first, even an empty one.")
     import_ovstage().population.open_usd_from_string(frames.stage, "#usda 1.0\n", frames.ordinal)

@@ -31,11 +31,12 @@ def on_host(value: Any) -> Any:
     """``value`` in a form that can be looked at twice, with NumPy arrays for its tensors and Warp's values."""
     if isinstance(value, Iterator | list | tuple):
         return [item if type(item) in (int, float, str) else on_host(item) for item in value]
-    if wp.types.type_is_composite(type(value)):  # NumPy would take the bits of its halves for integers
-        scalar, shape = element(type(value))
+    kind: Any = type(value)
+    if wp.types.type_is_composite(kind):  # NumPy would take the bits of its halves for integers
+        scalar, shape = element(kind)
         return np.frombuffer(value, wp.dtype_to_numpy(scalar)).reshape(shape).view(_OneValue)
-    if type(value) in SCALARS.values():
-        return wp.dtype_to_numpy(type(value))(value.value)
+    if kind in SCALARS.values():
+        return wp.dtype_to_numpy(kind)(value.value)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return value
     if value.__dlpack_device__()[0] not in (CPU, PINNED):

@@ -220,7 +220,7 @@ def test_the_stage_has_the_camera_setting_and_extents_that_hold_the_fountains(cp
     with contextlib.closing(_run._renderer_for("ovstage", SMALL)) as made:
         made.create_render_data(renderer.RenderSpec(cpu, SMALL))
         setting = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
-        assert read_attribute(made.stage, ["/Render/Settings"], setting, cpu).numpy().tolist() == [False]
+        assert read_attribute(made.stage, [f"{PRODUCT}/Settings"], setting, cpu).numpy().tolist() == [False]
         extents = read_attribute(made.stage, SMALL.fountain_paths, "extent", cpu).numpy().reshape(-1, 2, 3)
     low, high = np.repeat(extents, SMALL.fountain_sizes, axis=0).transpose(1, 0, 2)
     simulation = Simulation(SMALL, cpu)

@@ -8,6 +8,7 @@ import warp as wp
 
 from ovrtx_device.stage import StageWriter, read_attribute
 from tests.processes import ROOT, python
+from tests.stage.scenes import prims_of, worlds
 from tests.support import held, needs
 
 pytestmark = [
@@ -51,6 +52,13 @@ def test_the_stage_follows_newton(stage, device):
             np.testing.assert_array_equal(points, simulation.state.particle_q.numpy().ravel())
             before, colours = colours, np.array(held(stage, publisher.flags, "primvars:displayColor"))
             assert np.flatnonzero((before != colours).any(axis=1)).tolist() == restarted
+            tools = [f"/World/env_{number}/Arm/Forearm/Hand/Tool" for number in restarted]
+            hands = world[3 * np.array(restarted) + 2]
+            np.testing.assert_allclose(worlds(stage, tools)[:, 3], hands[:, 3] + hands[:, 0], rtol=0, atol=1e-5)
+
+        publisher.publish(simulation.state, restarted)  # which takes those two tools away again
+        assert {path for path in prims_of(stage) if path.endswith("/Tool")} == publisher.tools
+        assert len(publisher.tools) == 14
 
     flag = publisher.flags[-1:]
     assert np.array_equal(held(stage, flag, "omni:fabric:worldMatrix")[0], np.eye(4).ravel())
@@ -66,4 +74,4 @@ def test_the_script_shows_the_last_arm_falling_and_starting_again(device, tmp_pa
     assert rows[:, 0].tolist() == [10, 20, 23]
     np.testing.assert_allclose(rows[0, 1:4], [57.25, 56, 2 - 9.81 / 2 / 6**2], atol=0.03)  # at first, a free fall
     assert rows[1, 3] < 1.6 and rows[1, 4] < 1.6
-    assert rows[2, 1:].tolist() == [57.25, 56, 2, 2]
+    assert rows[2, 1:].tolist() == [57.25, 56, 2, 2, 46]

@@ -1,5 +1,10 @@
 """A scene with an attribute of each kind, and ways to see text that do not go through the library."""
 
+import contextlib
+
+import numpy as np
+
+from ovrtx_device.stage._columns import read_by_path
 from tests.support import held
 
 ROOM = """#usda 1.0
@@ -78,3 +83,53 @@ def add_ball(stage, writer):
         population.apply_usd_changes(stage, writer.ordinal)
 
     return remove
+
+
+def xform(name, children="", *, kind="Xform", x=0, turn=0, scale=1):
+    scales = scale if isinstance(scale, tuple) else (scale,) * 3
+    return f"""def {kind} "{name}" {{
+        double3 xformOp:translate = ({x}, 0, 0)
+        double xformOp:rotateZ = {turn}
+        double3 xformOp:scale = {scales}
+        uniform token[] xformOpOrder = ["xformOp:translate", "xformOp:rotateZ", "xformOp:scale"]
+        {children}
+    }}
+    """
+
+
+def asset(text):
+    """USDA whose default prim is the ``Asset`` of ``text``."""
+    return f'#usda 1.0\n(defaultPrim = "Asset")\n{text}'
+
+
+def material(path):
+    return f"""def Material "{path.rpartition("/")[2]}" {{
+        token outputs:surface.connect = <{path}/Surface.outputs:surface>
+        def Shader "Surface" {{
+            uniform token info:id = "UsdPreviewSurface"
+            color3f inputs:diffuseColor = (1, 0, 0)
+            token outputs:surface
+        }}
+    }}
+    """
+
+
+def prims_of(stage):
+    return set(read_by_path(stage, None, "usd-path"))
+
+
+def worlds(stage, paths):
+    return np.reshape(held(stage, paths, "omni:fabric:worldMatrix"), (-1, 4, 4))
+
+
+@contextlib.contextmanager
+def query_of(stage, paths):
+    """For calls that an application makes on ovstage itself."""
+    import ovstage
+
+    with (
+        ovstage.PathDictionary(stage) as names,
+        names.create_path_list_from_strings(paths) as path_list,
+        stage.query_from_path_list(path_list) as query,
+    ):
+        yield query

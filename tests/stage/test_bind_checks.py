@@ -7,7 +7,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
-from tests.stage.scenes import CAMERAS, CUBES, add_ball, numbers
+from tests.stage.scenes import CAMERAS, CUBES, ROOM, add_ball, load, numbers
 
 pytestmark = pytest.mark.ovstage
 
@@ -20,24 +20,43 @@ pytestmark = pytest.mark.ovstage
         (CAMERAS, ("focal_length", float), "Did you mean 'focalLength'"),
         (CUBES, ("omni:xfrom", wp.mat44d), "Did you mean 'omni:xform'"),
         (CUBES, ("onmi:xform", wp.mat44d), "Did you mean 'omni:xform'"),
-        (["/new"], ("displayColor", wp.vec3f, [1]), "Did you mean 'primvars:displayColor'"),
+        (["/Room/bare"], ("displayColor", wp.vec3f, [1]), "Did you mean 'primvars:displayColor'"),
         (["/Room/sky"], ("intensity", float), "Did you mean 'inputs:intensity'"),
-        (CUBES, ("xformOp:translate", wp.vec3d), "moves nothing"),
-        (["/Room/bare"], ("primvars:displayColor", wp.vec3f), "Pass sizes="),
-        (CUBES, ("omni:resetXformStack", wp.uint8), r"wp\.bool"),
-        (CUBES, ("omni:resetXformStack", wp.bool, [1, 1]), r"wp\.bool"),
+        (CUBES, ("xformOp:translate", wp.vec3d), "would move nothing"),
+        (["/Room/bare"], ("primvars:displayColor", wp.vec3f), "with sizes="),
+        (["/Room/bare"], ("primvars:displayColor", wp.vec3ub, [1]), "an array of vec3fs, which renderers read"),
+        (CUBES, ("omni:resetXformStack", wp.uint8), "as one bool"),
+        (CUBES, ("omni:resetXformStack", wp.bool, [1, 1]), "as one bool"),
     ],
 )
-def test_an_attribute_that_would_do_nothing_warns_at_the_callers_line(paths, arguments, said, room):
-    with pytest.warns(RuntimeWarning, match=said) as caught:
+def test_an_attribute_that_would_do_nothing_is_refused(paths, arguments, said, room):
+    with pytest.raises((TypeError, ValueError), match=said):
         room.bind(paths, *arguments)
-    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_custom_says_that_a_near_name_is_meant(room, stage, device):
+    write_attribute_from_warp(room.bind(CAMERAS, "focalLengths", float, custom=True), wp.ones(2), device)
+    room.set(CAMERAS, "fStops", 2.0, custom=True)
+    room.commit()
+    assert [numbers(stage, CAMERAS, name) for name in ("focalLengths", "fStops")] == [[[1], [1]], [[2], [2]]]
+
+
+def test_a_missing_prim_is_refused_on_a_scene_and_made_on_an_empty_stage(writer, stage, device):
+    for path in ("/first", "/second"):
+        write_attribute_from_warp(writer.bind([path], "mass", float), wp.ones(1), device)
+        writer.commit()
+    assert numbers(stage, ["/first", "/second"], "mass") == [[1], [1]]
+    with pytest.raises(ValueError, match="'/third'"):
+        writer.bind(["/third"], "mass", float, must_exist=True)
+    load(stage, writer, ROOM)
+    with pytest.raises(ValueError, match=r"'/Room/Box'.* must_exist=False"):
+        writer.bind(["/Room/box", "/Room/Box"], "mass", float)
 
 
 @pytest.mark.parametrize(
-    "attribute", ["temperature", "primvars:st1", "primvars:normals", "sim:points", "velocities", "omni:scenePartition"]
+    "attribute", ["temperature", "primvars:st1", "sim:points", "velocities", "omni:scenePartition"]
 )
-def test_a_new_attribute_of_the_users_own_does_not(attribute, room, stage, device):
+def test_a_new_attribute_of_the_users_own_is_taken(attribute, room, stage, device):
     with warnings.catch_warnings(action="error"):
         write_attribute_from_warp(room.bind(["/Room/flag"], attribute, float, [1]), wp.ones(1), device)
     room.commit()
@@ -70,9 +89,9 @@ def test_a_column_with_no_role_is_given_none(room, stage, device, mocker):
 
 
 @pytest.mark.parametrize("sealed", [True, False])
-def test_must_exist_never_brings_a_removed_prim_back(sealed, room, stage, device):
+def test_a_write_never_brings_a_removed_prim_back(sealed, room, stage, device):
     remove = add_ball(stage, room)
-    ball, data = room.bind(["/Room/box", "/Ball"], "omni:xform", wp.mat44d, must_exist=True), wp.zeros(2, wp.mat44d)
+    ball, data = room.bind(["/Room/box", "/Ball"], "omni:xform", wp.mat44d), wp.zeros(2, wp.mat44d)
     write_attribute_from_warp(ball, data, device)
     remove()
     if sealed:
@@ -91,7 +110,9 @@ def test_must_exist_never_brings_a_removed_prim_back(sealed, room, stage, device
 
 
 def test_must_exist_takes_prims_that_have_no_type_or_are_not_sealed(room, stage, device):
-    write_attribute_from_warp(room.bind(["/made"], "size", wp.float64), wp.zeros(1, wp.float64), device)
+    write_attribute_from_warp(
+        room.bind(["/made"], "size", wp.float64, must_exist=False), wp.zeros(1, wp.float64), device
+    )
     stage.clone("/Room/box", ["/Copy"], room.ordinal)
     binding = room.bind(["/made", "/Copy", "/Room/box"], "size", wp.float64, must_exist=True)
     write_attribute_from_warp(binding, wp.ones(3, wp.float64), device)

@@ -79,11 +79,12 @@ def test_a_pipelined_failure_surfaces_once(failing, surfaces_at, doubles, writer
     doubles.fail_next(failing, RuntimeError("late"), on_wait=True)
     publish(writer.bind(["/a"], "omni:xform", wp.mat44d), cpu)
     assert writer.commit(wait=False) == 1
+    released = len(doubles.calls("Query.release"))
     with pytest.raises(RuntimeError, match="late"):
         getattr(writer, surfaces_at)()
     assert writer.ordinal == 2
     writer.close()
-    assert len(doubles.calls("Query.release")) == 1
+    assert len(doubles.calls("Query.release")) == released + 1
 
 
 def test_a_write_that_fails_late_leaves_its_frame_open(doubles, writer, cpu):
@@ -97,11 +98,12 @@ def test_a_write_that_fails_late_leaves_its_frame_open(doubles, writer, cpu):
 
 def test_a_reset_of_the_transform_stack_that_failed_is_sent_again(doubles, room):
     binding, poses = room.bind_poses(CUBES), wp.zeros(2, wp.transform, "cpu")
+    before = len(doubles.calls("Stage.write_attribute"))
     doubles.fail_next("Stage.write_attribute", RuntimeError("late"), on_wait=True)
     with pytest.raises(RuntimeError, match="late"):
         binding.write(poses)
     binding.write(poses)
-    written = [call.arguments["attribute"] for call in doubles.calls("Stage.write_attribute")]
+    written = [call.arguments["attribute"] for call in doubles.calls("Stage.write_attribute")[before:]]
     assert written == [*["omni:resetXformStack"] * 2, "omni:xform"]
 
 

@@ -5,7 +5,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import ClosedError, map_attribute_for_warp_writes, poses_to_matrices, write_attribute_from_warp
-from tests.stage.scenes import load
+from tests.stage.scenes import add_ball, load
 from tests.support import held
 
 pytestmark = pytest.mark.ovstage
@@ -102,21 +102,45 @@ def test_given_scales_replace_the_authored_ones(scales, expected, robot, stage):
     assert_close(world(stage, LINKS), matrices(random_poses(3), expected))
 
 
-@pytest.mark.parametrize("scale", [(-1, 2, 3), (1, -2, 3), (1, 2, -3), (-1, -2, -3), (0, 1, 1)])
-@pytest.mark.parametrize("turn", [(0, 0, 0), (90, 0, 170)], ids=["upright", "turned parent"])
-def test_a_mirror_stays_on_its_axis(scale, turn, writer, stage):
-    load(stage, writer, "#usda 1.0\n" + prim("Env", prim("a", rotate=(20, -10, 30), scale=scale), rotate=turn))
+@pytest.mark.parametrize(("own", "parents"), [((-1, 2, 3), (1, 1, 1)), ((1, 2, 3), (-1, -1, -1))])
+def test_a_mirrored_prim_needs_scales(own, parents, writer, stage):
+    load(stage, writer, "#usda 1.0\n" + prim("Env", prim("a", rotate=(20, -10, 120), scale=own), scale=parents))
+    with pytest.raises(ValueError, match=r"'/Env/a' is mirrored.* scales="):
+        writer.bind_poses(["/Env/a"])
+    writer.bind_poses(["/Env/a"], scales=[(-1, 2, 3)]).write(wp.array(random_poses(1)))
+    writer.commit()
+    assert_close(world(stage, ["/Env/a"]), matrices(random_poses(1), [(-1, 2, 3)]))
+
+
+def test_a_flat_prim_is_not_taken_for_a_mirrored_one(writer, stage):
+    load(
+        stage, writer, "#usda 1.0\n" + prim("Env", prim("a", rotate=(20, -10, 30), scale=(0, 1, 1)), rotate=(90, 0, 9))
+    )
     writer.bind_poses(["/Env/a"]).write(wp.array(random_poses(1)))
     writer.commit()
-    assert_close(world(stage, ["/Env/a"]), matrices(random_poses(1), [scale]))
+    assert_close(world(stage, ["/Env/a"]), matrices(random_poses(1), [(0, 1, 1)]))
 
 
-def test_a_link_in_a_mirrored_environment_keeps_its_authored_matrix_at_its_rest_pose(writer, stage):
-    load(stage, writer, "#usda 1.0\n" + prim("Env", prim("a", rotate=(0, 0, 90)), scale=(-2, 2, 2)))
-    before = world(stage, ["/Env/a"])
-    writer.bind_poses(["/Env/a"]).write(wp.array([[0, 0, 0, 0, 0, 0.5**0.5, 0.5**0.5]], dtype=wp.transform))
-    writer.commit()
-    assert_close(world(stage, ["/Env/a"]), before)
+def test_a_sheared_prim_keeps_its_authored_matrix_at_its_rest_pose(writer, stage):
+    paths, children = ["/Env/a", "/Env/b"], prim("a", rotate=(0, 0, 45)) + prim("b")
+    load(stage, writer, "#usda 1.0\n" + prim("Env", children, scale=(1, 3, 1)))
+    before, rest = world(stage, paths), [[0, 0, 0, 0, 0, np.sin(np.pi / 8), np.cos(np.pi / 8)], [0, 0, 0, 0, 0, 0, 1]]
+    for poses in (random_poses(2), np.array(rest)):
+        writer.bind_poses(paths).write(wp.array(poses))
+        writer.commit()
+    assert_close(world(stage, paths), before)
+
+
+def test_a_nan_pose_loses_no_scale_in_silence(robot, stage):
+    binding, poses = robot.bind_poses(LINKS), random_poses(3)
+    binding.write(wp.array(poses * np.nan))
+    robot.commit()
+    with pytest.raises(ValueError, match=r"'/Env/base' is not finite.* scales="):
+        robot.bind_poses(LINKS)
+    add_ball(stage, robot)  # an edit, after which the binding reads its scales again
+    binding.write(wp.array(poses))
+    robot.commit()
+    assert_close(world(stage, LINKS), matrices(poses, SCALES))
 
 
 def test_binding_again_keeps_the_scale(robot, stage):
@@ -130,7 +154,7 @@ def test_binding_again_keeps_the_scale(robot, stage):
 
 
 def test_a_prim_that_a_write_made_has_its_scale_composed(robot, stage, device):
-    made = robot.bind(["/Env/made"], "omni:xform", wp.mat44d)
+    made = robot.bind(["/Env/made"], "omni:xform", wp.mat44d, must_exist=False)
     write_attribute_from_warp(made, wp.array(np.diag([3.0, 4, 5, 1])[None]), device)
     robot.commit()
     robot.bind_poses(["/Env/made"]).write(wp.array(random_poses(1)))

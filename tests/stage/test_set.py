@@ -8,7 +8,8 @@ import warp as wp
 
 from ovrtx_device import ClosedError, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, read_attribute
-from tests.stage.scenes import CAMERAS, CUBES, add_ball, numbers, texts
+from tests.stage.scenes import CAMERAS, CUBES, add_ball, load, numbers, texts
+from tests.support import needs
 
 pytestmark = pytest.mark.ovstage
 
@@ -34,7 +35,7 @@ SHIFT = [[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0], [0.1, 2, 3, 1]]
         (CUBES, "primvars:displayColor", (0, 0.5, 1), [0, 0.5, 1]),
         (["/Room/bare"], "primvars:displayColor", [(0, 0.5, 1), (1, 1, 1)], [0, 0.5, 1, 1, 1, 1]),
         (["/Room/flag", "/Room/dust"], "points", [], []),
-        (["/Room/flag"], "faceVertexIndices", range(3), [0, 1, 2]),
+        (["/Room/flag"], "faceVertexIndices", range(2), [0, 1]),
         (["/Room/flag"], "points", np.arange(12.0).reshape(3, 4).T[::-2], [3, 7, 11, 1, 5, 9]),
     ],
 )
@@ -154,8 +155,8 @@ def test_prims_that_hold_different_types_are_refused(room):
         room.set(CUBES, "mine", 1)
 
 
-def test_a_misspelled_attribute_warns(room):
-    with pytest.warns(RuntimeWarning, match="Did you mean 'focalLength'"):
+def test_a_misspelled_attribute_is_refused(room):
+    with pytest.raises(ValueError, match="Did you mean 'focalLength'"):
         room.set(CAMERAS, "focallength", 1.0)
 
 
@@ -200,7 +201,7 @@ def test_host_and_device_writes_of_one_frame_keep_their_order(room, stage, devic
     assert numbers(stage, CAMERAS, "focalLength") == [[2], [8]]
 
 
-def test_five_sets_a_frame_ask_once_and_wait_for_no_write(room, stage, mocker):
+def test_five_sets_a_frame_ask_nothing_and_wait_for_no_write(room, stage, mocker):
     import ovstage
 
     names = ["focalLength", "fStop", "focusDistance", "horizontalAperture", "verticalAperture"]
@@ -213,7 +214,7 @@ def test_five_sets_a_frame_ask_once_and_wait_for_no_write(room, stage, mocker):
         waited = [call.args[0] for call in wait.call_args_list]
         assert not any(write in waited for write in spies[2].spy_return_list[-5:])
         room.commit(wait=False)
-    assert [spy.call_count for spy in spies] == [0, 1, 5]
+    assert [spy.call_count for spy in spies] == [0, 0, 5]
 
 
 def test_nothing_is_read_while_a_write_is_queued(room, stage, device, mocker):
@@ -307,3 +308,45 @@ def test_an_attribute_that_was_made_again_in_another_type(room, stage):
     room.set(CUBES, "mine", 2)
     room.commit()
     assert numbers(stage, CUBES, "mine") == [[2], [2]]
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype", "expected"),
+    [
+        (lambda: wp.vec3h(1.0, 0.5, 0.0), wp.vec3h, [1, 0.5, 0]),
+        (lambda: [wp.quath(0.0, 0.0, 0.5, 1.0)], [wp.vec4h], [0, 0, 0.5, 1]),
+        ([wp.vec4d(0.1)] * 4, [wp.vec4d], [0.1] * 16),
+        (wp.mat44d(*range(16)), wp.mat44d, list(range(16))),
+        (wp.mat33f(*range(9)), wp.mat33f, list(range(9))),
+        ((np.float64(0.1), np.float64(0.2)), wp.vec2d, [0.1, 0.2]),
+    ],
+)
+def test_a_new_attribute_has_the_type_and_the_numbers_of_its_value(value, dtype, expected, room, stage, device):
+    room.set(["/Room/box"], "mine", value() if callable(value) else value)  # halves need Warp to be running
+    room.commit()
+    found = read_attribute(stage, ["/Room/box"], "mine", device)
+    assert ([found[0].dtype] if isinstance(found, list) else found.dtype) == dtype
+    assert numbers(stage, ["/Room/box"], "mine") == [expected]
+
+
+@needs("pxr")
+def test_usds_own_values_keep_their_type(room, stage, device):
+    from pxr import Gf, Vt
+
+    room.set(["/Room/box"], "weights", Vt.FloatArray([1, 2, 3]))
+    room.set(["/Room/box"], "centre", Gf.Vec3d(0.1, 0.2, 0.3))
+    room.commit()
+    weights, centre = (read_attribute(stage, ["/Room/box"], name, device) for name in ("weights", "centre"))
+    assert (weights[0].numpy().tolist(), centre.numpy().tolist()) == ([1, 2, 3], [[0.1, 0.2, 0.3]])
+
+
+def test_bytes_and_empty_arrays_reach_an_unsealed_clone_and_ids_with_no_text_are_not_read(writer, stage, device):
+    primvars = 'uchar[] primvars:mask = [1]\nfloat3[] primvars:speed = [(1, 1, 1)]\ntoken[] primvars:names = ["a"]'
+    load(stage, writer, f'#usda 1.0\ndef Mesh "M" {{\n{primvars}\n}}')
+    stage.clone("/M", ["/N"], writer.ordinal)
+    writer.set(["/N"], "primvars:speed", [])
+    writer.set(["/N"], "primvars:mask", [1, 0, 1, 1, 0])
+    writer.commit()
+    assert [numbers(stage, ["/N"], f"primvars:{name}") for name in ("speed", "mask")] == [[[]], [[1, 0, 1, 1, 0]]]
+    with pytest.raises(RuntimeError, match="no text for the ids"):
+        read_attribute(stage, ["/M"], "primvars:names", device)

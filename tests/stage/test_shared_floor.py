@@ -151,7 +151,7 @@ def test_two_writers_take_turns_and_never_ask(wait, writer, stage, device, mocke
 
 @pytest.mark.parametrize("wait", [True, False])
 def test_a_frame_in_which_nobody_else_sealed_asks_nothing(wait, room, stage, mocker):
-    binding, ask = room.bind(PATHS, "mine", float), mocker.spy(stage, "get_attribute_write_floor")
+    binding, ask = room.bind(PATHS, "mine", float, must_exist=False), mocker.spy(stage, "get_attribute_write_floor")
     for frame in range(5):
         write(binding, frame)
         room.set(CUBES, "size", frame)
@@ -192,7 +192,7 @@ def test_ovstage_is_left_with_no_record_of_a_frames_operations(wait, writer, sta
 @pytest.mark.parametrize("floor", [2, 10])
 @pytest.mark.parametrize("written", [True, False])
 @pytest.mark.parametrize("given", ["at first", "later"])
-def test_an_explicit_ordinal_keeps_its_meaning_and_warns_once_it_is_sealed(given, written, floor, stage, device):
+def test_an_explicit_ordinal_keeps_its_meaning_and_is_refused_once_it_is_sealed(given, written, floor, stage, device):
     with StageWriter(stage, device, 2 if given == "at first" else None) as writer:
         if given == "later":
             writer.ordinal = 2
@@ -200,12 +200,12 @@ def test_an_explicit_ordinal_keeps_its_meaning_and_warns_once_it_is_sealed(given
         if written:
             write(binding, 1)
         stage.advance_write_floor(floor).wait()
-        with pytest.warns(RuntimeWarning, match=f"Ordinal 2 was sealed before this commit: the write floor is {floor}"):
-            assert writer.commit() == 2
-        stage.advance_write_floor(10).wait()
+        with pytest.raises(RuntimeError, match=f"Ordinal 2 is sealed already: the write floor is {floor}"):
+            writer.commit()
         with pytest.raises(RuntimeError, match="WRITE_FLOOR"):
             write(binding, 2)
-        assert writer.ordinal == 3
+        writer.ordinal = floor + 1
+        assert writer.commit() == floor + 1
 
 
 WITH_OVPHYSX = '''

@@ -9,7 +9,6 @@ import warp as wp
 from ovrtx_device import map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import ovrtx_doubles
-from tests.stage.scenes import ROOM, load, numbers
 from tests.support import PATHS, fill, held
 
 pytestmark = pytest.mark.ovstage
@@ -138,6 +137,7 @@ def PointInstancer "many" {
     point3f[] positions = [(0, 0, 0)]
     quath[] orientations = [(1, 0, 0, 0)]
     float3[] scales = [(1, 1, 1)]
+    int[] protoIndices = [0]
 }
 """
 USUAL = [
@@ -181,18 +181,8 @@ def test_must_exist_names_a_mistyped_path(double, cpu):
             writer.commit()
             with pytest.raises(ValueError, match="2 of 3 missing, the first of them '/mseh'"):
                 writer.bind(["/many", "/mseh", "/new"], "omni:xform", wp.mat44d, must_exist=True)
-            frame(writer, writer.bind(["/new"], "omni:xform", wp.mat44d), 1)
+            frame(writer, writer.bind(["/new"], "omni:xform", wp.mat44d, must_exist=False), 1)
             assert frame(writer, writer.bind(["/new", "/mesh"], "omni:xform", wp.mat44d, must_exist=True), 2) == 3
-
-
-def test_bounds_do_not_follow_points(writer, stage, device):
-    """The reason for the manual's advice to author a generous extent."""
-    load(stage, writer, ROOM)
-    before = [numbers(stage, ["/Room/flag"], name) for name in ("extent", "_worldExtent")]
-    write_attribute_from_warp(writer.bind(["/Room/flag"], "points", wp.vec3f, [2]), wp.full(2, wp.vec3f(50)), device)
-    writer.commit()
-    assert [numbers(stage, ["/Room/flag"], name) for name in ("extent", "_worldExtent")] == before
-    assert before[0] == [[0, 0, 0, 1, 2, 3]]
 
 
 def test_a_fill_that_raises_publishes_nothing(writer, stage, device):

@@ -7,6 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS
 from ovrtx_device.stage._columns import read_by_path
 from ovrtx_device.stage._operations import write_floor
 from ovrtx_device.stage._ovstage import import_ovstage, path_text, raw_id, token_text
@@ -73,7 +74,7 @@ def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> li
 
 
 def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict[str, Product]:
-    """The render products that a stage holds at ``ordinal``. Their crop window and render mode cost two more reads."""
+    """The render products that a stage holds at ``ordinal``. Their settings cost several more reads."""
 
     def read(kind: str, attribute: str) -> dict[str, NDArray[Any]]:
         return read_by_path(stage, _of_kind(kind), attribute, ordinal)
@@ -82,6 +83,9 @@ def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict
     gpus, ordered = read("RenderProduct", "deviceIds"), read("RenderProduct", "orderedVars")
     windows = read("RenderProduct", "dataWindowNDC") if with_settings else {}
     modes = read("RenderProduct", "omni:rtx:rendermode") if with_settings else {}
+    cameras = read("RenderProduct", "camera") if with_settings else {}
+    eco_modes = read("RenderProduct", ECO_MODE) if with_settings else {}
+    gpu_camera_reads = not with_settings or all(read("RenderSettings", GPU_CAMERA_READS).values())
     products = {}
     with import_ovstage().PathDictionary(stage) as dictionary:
         has_own_names = not all(map(formats.is_known, names.values()))
@@ -93,6 +97,8 @@ def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict
             product.window = [float(edge) for edge in windows.get(path, ())]
             if (mode := modes.get(path)) is not None:  # authored as a string, or as a token
                 product.render_mode = mode.tobytes().decode() if mode.itemsize == 1 else token_text(dictionary, mode[0])
+            product.cameras, product.eco_mode = len(cameras.get(path, ())), bool(eco_modes.get(path, True))
+            product.gpu_camera_reads = gpu_camera_reads
             product.graph_outputs = graph_outputs & set(sources)
             products[path] = product
     return products

@@ -12,6 +12,7 @@ import warp as wp
 from ovrtx_device.testing._doubles import formats
 from ovrtx_device.testing._doubles.attached import read_stage
 from ovrtx_device.testing._doubles.engine import Engine
+from ovrtx_device.testing._doubles.faults import GpuTransformFaults
 from ovrtx_device.testing._doubles.outputs import (
     FrameOutput,
     ProductOutput,
@@ -27,6 +28,7 @@ from ovrtx_device.testing._doubles.usda import Product
 class FrameMaker:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._steps = engine, 0
+        self._faults = GpuTransformFaults(engine.version)
         self.time = 0.0
         self.progression: collections.Counter[str] = collections.Counter()
         """The frames of each product since its history was cleared."""
@@ -37,7 +39,7 @@ class FrameMaker:
         self._steps, self.time = self._steps + 1, start + delta_time
         result = RenderProductSetOutputs({path: ProductOutput(path, []) for path in products}, start, self.time)
         for path, product in products.items():
-            if (drawn := self._draw(product, ordinal)) is None:
+            if (drawn := self._draw(path, product, ordinal)) is None:
                 continue
             render_vars = RenderVarsByPathOrName() if engine.version >= (0, 7) else {}
             for rendered in drawn:
@@ -50,7 +52,7 @@ class FrameMaker:
             result[path].frames.append(frame)
         return result
 
-    def _draw(self, product: Product, ordinal: int | None) -> list[Rendered] | None:
+    def _draw(self, product_path: str, product: Product, ordinal: int | None) -> list[Rendered] | None:
         """``None`` if ``pixels`` says that the product has no frame in this step."""
         engine = self._engine
         allowed = [gpu for gpu in product.device_ids if gpu in engine.gpus]
@@ -78,6 +80,10 @@ class FrameMaker:
                 rendered.tensors, rendered.params, rendered.error = first.tensors, first.params, first.error
             if engine.state.painter:
                 engine.state.painter(read, {source: first.tensors[source] for source, first in by_source.items()})
+            if engine.config.read_gpu_transforms:
+                tensors = {source: first.tensors.get(source) for source, first in by_source.items()}
+                images = {source: image for source, image in tensors.items() if image is not None and image.ndim == 3}
+                self._faults.spoil(product_path, product, self.progression[product_path] + 1, images, in_use)
         event = stream.record_event()
         for rendered in drawn:
             rendered.drawn = event

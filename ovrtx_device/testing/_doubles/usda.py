@@ -9,6 +9,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS
+
+_FALSE = frozenset(["false", "0"])
 _PIECES = re.compile(
     r"""\b(?:def|over|class)\s+(?:(?P<kind>\w+)\s+)?"(?P<name>[^"\n]+)"|"(?:\\.|[^"\\])*"|@[^@\n]*@|\#.*|[{}()]"""
 )
@@ -34,6 +37,9 @@ class Product:
     sources: dict[str, str] = field(default_factory=dict)  # each render var's path, and its sourceName
     window: Sequence[float] = ()  # dataWindowNDC: left, bottom, right and top, as parts of the resolution
     render_mode: str = ""
+    cameras: int = 1
+    eco_mode: bool = True
+    gpu_camera_reads: bool = True  # a setting of the whole scene
     graph_outputs: set[str] = field(default_factory=set)  # the render vars that a sensor processing graph fills
 
     def image_size(self) -> tuple[int, int]:
@@ -75,12 +81,16 @@ def parse_prims(usda: str) -> dict[str, Prim]:
 
 def find_products(prims: dict[str, Prim]) -> dict[str, Product]:
     products = {}
+    settings = [prim.value(GPU_CAMERA_READS) for prim in prims.values() if prim.kind == "RenderSettings"]
     for path, prim in prims.items():
         if prim.kind == "RenderProduct":
             width, height = _integers(prim.value("resolution")) or (2048, 1080)  # USD's default
             products[path] = product = Product(width, height, _integers(prim.value("deviceIds")))
             product.window = [float(edge) for edge in re.findall(r"-?[0-9.][0-9.e+-]*", prim.value("dataWindowNDC"))]
             product.render_mode = prim.value("omni:rtx:rendermode").strip('"')
+            product.cameras = prim.value("camera").count("<")
+            product.eco_mode = prim.value(ECO_MODE) not in _FALSE
+            product.gpu_camera_reads = _FALSE.isdisjoint(settings)
             for target in re.findall(r"<([^>]+)>", prim.value("orderedVars")):
                 if (var := posixpath.normpath(posixpath.join(path, target))) in prims:
                     product.sources[var] = prims[var].value("sourceName").strip('"')

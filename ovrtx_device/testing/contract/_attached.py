@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-from ovrtx_device import map_render_var_for_warp_reads, renderer_config, split_tiles
+from ovrtx_device import map_render_var_for_warp_reads, render_product_usda, renderer_config, split_tiles
 from ovrtx_device._core.versions import release_of
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.stage._ovstage import import_ovstage
@@ -22,7 +22,7 @@ from ovrtx_device.testing.contract._checks import Checks, expect, late_stream, r
 # Each camera looks straight down at a floor, so its depth is its height. Five make a grid with a tile to spare.
 _CAMERAS = [f"/World/Camera{index}" for index in range(5)]
 _COLUMNS, _ROWS, _WIDTH, _HEIGHT = 3, 2, 64, 48
-_PRODUCT, _DEPTH = "/Render/Tiles", "DistanceToImagePlaneSD"
+_PRODUCT, _DEPTH = "/Tiles", "DistanceToImagePlaneSD"
 _WARM_UP_STEPS = 3
 
 
@@ -32,7 +32,7 @@ def _usda(device: wp.Device) -> str:
 (
     upAxis = "Z"
     metersPerUnit = 1
-    renderSettingsPrimPath = "/Render/Settings"
+    renderSettingsPrimPath = "{_PRODUCT}/Settings"
 )
 def Xform "World" {{
     def DomeLight "Sky" {{
@@ -43,22 +43,7 @@ def Xform "World" {{
         int[] faceVertexIndices = [0, 1, 2, 3]
     }}
 {cameras}}}
-def Scope "Render" {{
-    def RenderSettings "Settings" {{
-        rel products = [<{_PRODUCT}>]
-        bool omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate = false
-    }}
-    def RenderProduct "Tiles" {{
-        rel camera = [{", ".join(f"<{path}>" for path in _CAMERAS)}]
-        uniform int2 resolution = ({_COLUMNS * _WIDTH}, {_ROWS * _HEIGHT})
-        {f"uint[] deviceIds = [{device.ordinal}]" if device.is_cuda else ""}
-        rel orderedVars = [<{_PRODUCT}/Depth>]
-        def RenderVar "Depth" {{
-            uniform string sourceName = "{_DEPTH}"
-        }}
-    }}
-}}
-"""
+{render_product_usda(_PRODUCT[1:], _CAMERAS, device, size=(_WIDTH, _HEIGHT), outputs=[_DEPTH])}"""
 
 
 def _paint_heights(read: Callable[[list[str], str], wp.array], images: dict[str, wp.array]) -> None:

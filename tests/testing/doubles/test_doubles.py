@@ -67,7 +67,8 @@ def test_the_hand_offs_raise_no_alarm(kind, version, stream):
 def test_the_demo_runs_on_the_doubles(backend):
     with simulated_gpus(2) as gpus, ovrtx_doubles() as doubles:
         assert _run.run(gpus.devices[1], backend, 3, Scene(environments=2, width=8, height=8)).differences == []
-    assert len(doubles.calls("Stage.write_attribute")) == 3 * 3 + 2  # each pose binding resets the stack once
+    written = [call.arguments["attribute"] for call in doubles.calls("Stage.write_attribute")]
+    assert [written.count(name) for name in ("points", "omni:resetXformStack", "extent")] == [3, 2, 1]
 
 
 @pytest.mark.parametrize("sizes", [(2, 0, 1), (0, 0, 0), (2, 2, 2)])
