@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import warp as wp
 
 from benchmarks.harness import CAREFUL, TODAY, Effort, Row, against_glue, race, require_same
@@ -11,6 +12,15 @@ from benchmarks.publishers import CarefulGlue, Ours, TodaysGlue
 from benchmarks.world import Frames, World, uneven
 from ovrtx_device import write_attribute_from_warp
 from ovrtx_device.stage import read_attribute
+
+INSTANCER = """#usda 1.0
+(defaultPrim = "All")
+def PointInstancer "All" {
+    rel prototypes = [</All/Body>]
+    def Cube "Body" {
+    }
+}
+"""
 
 
 def three_ways(world: World) -> Frames:
@@ -69,6 +79,8 @@ def instancer(device: wp.Device, effort: Effort) -> Iterator[Row]:
     world, one = World(device, count), World(device)
     with one.resources:
         writer = one.writer()
+        writer.spawn(["/World/all"], INSTANCER)
+        writer.set(["/World/all"], "protoIndices", np.zeros(count, np.int32))
         places, turns = wp.ones(count, wp.vec3f, device), wp.full(count, wp.quath(0, 0, 0, 1), device=device)
         positions = writer.bind(["/World/all"], "positions", wp.vec3f, [count])
         orientations = writer.bind(["/World/all"], "orientations", wp.quath, [count])

@@ -326,7 +326,7 @@ def test_a_new_attribute_has_the_type_and_the_numbers_of_its_value(value, dtype,
     room.commit()
     found = read_attribute(stage, ["/Room/box"], "mine", device)
     assert ([found[0].dtype] if isinstance(found, list) else found.dtype) == dtype
-    assert numbers(stage, ["/Room/box"], "mine") == [expected]
+    assert found[0 if isinstance(found, list) else slice(1)].numpy().ravel().tolist() == expected
 
 
 @needs("pxr")
