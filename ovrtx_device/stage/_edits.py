@@ -32,9 +32,14 @@ def watch_edits(stage: Any) -> None:
         stage._lib = _WatchedLibrary(stage._lib, reference)
         for name in (*_LISTS, *_ONE_ATTRIBUTE):
             setattr(stage, name, functools.partial(_call_method, reference, name, vars(stage).get(name)))
-        if has_opened_usd(stage):  # and anything may have happened since
-            shared = shared_state(stage)
-            shared.has_unapplied_usd = shared.needs_hierarchy = shared.needs_render_settings = True
+
+
+def allow_for_earlier_edits(stage: Any) -> None:
+    """If a scene was loaded before the stage was watched, anything may have been done to it. Blocks to find out."""
+    shared = shared_state(stage)
+    if has_opened_usd(stage):
+        shared.has_unapplied_usd = shared.needs_hierarchy = shared.needs_render_settings = True
+    shared.may_have_earlier_edits = False
 
 
 def _call_method(reference: Callable[[], Any], name: str, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -102,6 +107,7 @@ def _call_population(stage: Any, name: str, function: Any, *args: Any) -> Any:
             shared.usd_applied_above = shared.floor
             shared.usd_opened_above = shared.floor if name.startswith(_OPENS) else shared.usd_opened_above
             shared.needs_hierarchy = shared.needs_render_settings = True
+            shared.may_have_earlier_edits = False
         if not name.endswith("usd_time"):
             shared.has_unapplied_usd = name.startswith(_EDITS_USD)
         result = function(*args)

@@ -54,6 +54,8 @@ class Frames:
         self.follows_floor = True
         """Whether to move above an ordinal that someone else has sealed. The application owns the ordinals if not."""
         self._in_flight = _InFlight()
+        self.edited_at = -1
+        """The ordinal of the last spawn."""
         self._written_at = -1
         self._last_number: int | None = None  # of our last write, marker or seal
         register_operation_owner(adapter, self)
@@ -74,6 +76,11 @@ class Frames:
         wait_until_idle(self.stage)
         self._ask_floor()
         self._require_above_floor()
+
+    def has_unsealed_changes(self) -> bool:
+        """Whether this writer has changed the open frame, and nobody has sealed it. If so, it waits for the stage."""
+        changed_at = self.ordinal
+        return changed_at in (self._written_at, self.edited_at) and self._ask_floor() < changed_at
 
     def write(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
         """Start a write in the open frame. Raises if ovstage refuses it at once, and otherwise at the next commit."""

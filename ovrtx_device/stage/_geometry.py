@@ -23,28 +23,39 @@ _MEASURES: dict[str, Callable[[Any], int]] = {
 _WIDE_BOUNDS = (-1e9,) * 3 + (1e9,) * 3  # beyond these, float32 points are more than 64 units apart
 
 
-def settle_geometry(frames: Frames) -> None:
-    """Refuse a frame whose arrays do not fit each other. Then see to the bounds and normals of what has moved."""
+def require_fitting_lengths(frames: Frames) -> None:
+    """Refuse a frame in which the arrays of a prim that was written do not fit each other."""
     shapes = frames.shared.shapes
-    if unknown := sorted(shapes.unchecked - shapes.kinds.keys()):
+    kinds = _kinds(frames, shapes.unchecked)
+    for kind, topology in TOPOLOGIES.items():
+        _require_enough_points(frames, [path for path in shapes.unchecked if kinds[path] == kind], topology)
+    _require_equal_lengths(frames, [path for path in shapes.unchecked if kinds[path] == _INSTANCER])
+    shapes.unchecked = set()
+
+
+def prepare_moved_geometry(frames: Frames) -> None:
+    """See to the bounds and normals of the prims whose points have been written for the first time."""
+    shapes = frames.shared.shapes
+    moved = shapes.moved - shapes.prepared
+    kinds = _kinds(frames, moved)
+    drawn, meshes = {path for path in moved if kinds[path]}, {path for path in moved if kinds[path] == "Mesh"}
+    _widen_bounds(frames, drawn - shapes.published["extent"], "extent")
+    _widen_bounds(frames, drawn, "_worldExtent")  # which ovstage derives only when the prim's transform is written
+    _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
+    _drop(frames, meshes - shapes.published["normals"], ["normals"])
+    shapes.prepared |= drawn
+    shapes.moved = set()
+
+
+def _kinds(frames: Frames, paths: set[str]) -> dict[str, str]:
+    known = frames.shared.shapes.kinds
+    if unknown := sorted(paths - known.keys()):
         with Prims.open(frames.stage, unknown) as prims:
             kinds = dict.fromkeys(unknown, "another") | dict.fromkeys(prims.lacking("usd-prim-type"), "")
             for kind in (*TOPOLOGIES, _INSTANCER):
                 kinds |= dict.fromkeys(prims.of_kind(kind), kind)
-        shapes.kinds |= kinds
-    for kind, topology in TOPOLOGIES.items():
-        _require_enough_points(frames, [path for path in shapes.unchecked if shapes.kinds[path] == kind], topology)
-    _require_equal_lengths(frames, [path for path in shapes.unchecked if shapes.kinds[path] == _INSTANCER])
-
-    moved = shapes.moved - shapes.prepared
-    if drawn := {path for path in moved if shapes.kinds[path]}:
-        _widen_bounds(frames, drawn - shapes.published["extent"], "extent")
-        _widen_bounds(frames, drawn, "_worldExtent")  # which ovstage derives only when the prim's transform is written
-        meshes = {path for path in drawn if shapes.kinds[path] == "Mesh"}
-        _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
-        _drop(frames, meshes - shapes.published["normals"], ["normals"])
-        shapes.prepared |= drawn
-    shapes.unchecked, shapes.moved = set(), set()
+        known |= kinds
+    return known
 
 
 def _require_enough_points(frames: Frames, paths: list[str], topology: str) -> None:

@@ -26,7 +26,7 @@ class Shapes:
         self.unchecked: set[str] = set()
         """The prims whose lengths may have changed since the last commit."""
         self.moved: set[str] = set()
-        """Those of them whose points or instances were written."""
+        """The prims whose points or instances have been written since then."""
         self.prepared: set[str] = set()
         """The prims whose bounds and normals allow for moving points already."""
 
@@ -51,3 +51,6 @@ class Shapes:
                 table.pop(path, None)
         for known in (self.prepared, *self.published.values()):
             known -= set(known) if paths is None else paths
+        if paths is not None:
+            self.unchecked -= paths
+            self.moved -= paths

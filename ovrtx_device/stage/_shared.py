@@ -35,6 +35,7 @@ class SharedState:
         """The id of the application's last USD operation, until we have waited for it."""
         self.usd_opened_above = self.usd_applied_above = -1
         """The write floor when the application last opened a scene, and when it last changed the stage from USD."""
+        self.may_have_earlier_edits = True
         self.has_unapplied_usd = self.needs_render_settings = False
         self.needs_hierarchy = False
         """Whether world matrices or visibility may be out of date. A write of any transform refreshes them all."""

@@ -53,6 +53,7 @@ def template(frames: Frames, root: str, usd: str | Path) -> Iterator[None]:
 def clone(frames: Frames, source: str, targets: list[str]) -> None:
     with frames.shared.our_calls():
         frames.stage.clone(source, targets, frames.ordinal)
+    frames.edited_at = frames.ordinal
     frames.shared.needs_hierarchy = frames.shared.needs_render_settings = True
 
 

@@ -17,9 +17,9 @@ from ovrtx_device._core.ring_binding import ring_of
 from ovrtx_device._core.rows import whole_number
 from ovrtx_device._core.versions import warn_about_imported_versions
 from ovrtx_device.stage._binding import StageBinding, make_binding
-from ovrtx_device.stage._edits import watch_edits
+from ovrtx_device.stage._edits import allow_for_earlier_edits, watch_edits
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._geometry import settle_geometry
+from ovrtx_device.stage._geometry import prepare_moved_geometry, require_fitting_lengths
 from ovrtx_device.stage._hierarchy import refresh_hierarchy
 from ovrtx_device.stage._host_writes import HostWriter
 from ovrtx_device.stage._ovstage import LATEST, import_ovstage, require_stage
@@ -89,7 +89,7 @@ class StageWriter:
         require_stage(stage)
         warn_about_imported_versions()
         self._frames = frames = Frames(stage, adapter)
-        with frames.lock, HeldInterrupts():
+        with frames.lock:
             watch_edits(stage)
         self._host_writer = HostWriter(frames)
         self._rings: dict[Ring, weakref.ref[StageBinding]] = {}  # which outlive their bindings until a write is done
@@ -255,15 +255,20 @@ class StageWriter:
         """
         with self._lock:
             self._require_idle()
-            self._finish_frame()
+            self._finish_frame(is_commit=True)
             sealed = self._frames.commit(wait)
             self._free_dropped_bindings()
             return sealed
 
     def flush(self) -> None:
-        """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing."""
+        """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing.
+
+        For an application that seals frames by itself, this brings bounds, normals, world matrices and visibility up
+        to date as ``commit`` does. It does not compare the lengths of arrays, since the frame may not be whole yet.
+        """
         with self._lock:
             self._require_idle()
+            self._finish_frame(is_commit=False)
             self._frames.flush()
             self._free_dropped_bindings()
 
@@ -302,18 +307,23 @@ class StageWriter:
             self._rings[ring_of(binding)] = weakref.ref(binding)
             return binding
 
-    def _finish_frame(self) -> None:
+    def _finish_frame(self, *, is_commit: bool) -> None:
         """What a frame needs besides the application's writes. A frame that only moves things needs none of it."""
         frames, shared = self._frames, self._frames.shared
-        if shared.shapes.unchecked or shared.needs_render_settings or shared.needs_hierarchy:
-            with HeldInterrupts():
-                frames.require_open_ordinal()
-                if shared.shapes.unchecked:
-                    settle_geometry(frames)
-                if shared.needs_render_settings:
-                    settle_render_settings(frames)
-                if shared.needs_hierarchy:
-                    refresh_hierarchy(frames)
+        must_check = is_commit and shared.shapes.unchecked
+        if not (must_check or shared.shapes.moved or shared.needs_render_settings or shared.needs_hierarchy):
+            return
+        with HeldInterrupts():
+            if not is_commit and not frames.has_unsealed_changes():
+                return  # a write now would begin a frame, and ovrtx does not step while one is unsealed
+            frames.require_open_ordinal()
+            if must_check:
+                require_fitting_lengths(frames)
+            prepare_moved_geometry(frames)
+            if shared.needs_render_settings:
+                settle_render_settings(frames)
+            if shared.needs_hierarchy:
+                refresh_hierarchy(frames)
 
     def _free_dropped_bindings(self, *, wait: bool = False) -> None:
         """No finalizer does this, since it could strike in the middle of a call on the stage, or swallow Ctrl-C."""
@@ -328,6 +338,9 @@ class StageWriter:
         if self._closed:
             raise ClosedError("This StageWriter is closed. Make a new one.")
         self._frames.adapter.begin_hand_off()
+        if self._frames.shared.may_have_earlier_edits:
+            with HeldInterrupts():
+                allow_for_earlier_edits(self._frames.stage)
 
     def _require_idle(self) -> None:
         self._require_open()

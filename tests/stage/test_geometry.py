@@ -144,3 +144,22 @@ def test_the_error_for_a_renamed_prototype_says_where_it_is(path, scene):
     with pytest.raises(ValueError, match=r"renames the prototypes.* at '/Sand/proto0/Shape'"):
         scene.set([path], "primvars:displayColor", (0, 1, 0))
     scene.set(["/Sand/proto0/Shape"], "primvars:displayColor", (0, 1, 0))
+
+
+def test_an_application_that_seals_by_itself_gets_the_same_from_flush(scene, stage, device):
+    scene.ordinal = 2
+    publish(scene, "/Flag", "points", 2, device)
+    scene.flush()  # in the middle of the frame
+    publish(scene, "/Flag", "points", 3, device)
+    scene.set(["/Wall"], "visibility", "invisible")
+    scene.flush()
+    stage.advance_write_floor(2).wait()
+    assert numbers(stage, ["/Flag"], "primvars:normals") + numbers(stage, ["/Wall"], "_worldVisibility") == [None, [0]]
+
+
+def test_flush_begins_no_frame(scene, stage, mocker):
+    stage.clone("/Wall", ["/Copy"], scene.ordinal)
+    stage.advance_write_floor(scene.ordinal).wait()
+    write = mocker.spy(stage, "write_attribute")
+    scene.flush()
+    assert write.call_count == 0
