@@ -75,7 +75,7 @@ class HostWriter:
             *guesses, last = self._types_to_try(prims, attribute, values, stored, custom)
             stored = next((guess for guess in guesses if self._try_write(prims, attribute, values, guess)), None)
             if stored is None:
-                write_host_values(self._frames, prims, attribute, values, stored := last)
+                self._write(prims, attribute, values, stored := last)
             selection.types[attribute] = stored
         shared.note_attribute(attribute)
         if attribute in SHAPE_ATTRIBUTES:
@@ -108,8 +108,6 @@ class HostWriter:
         if stored is None:  # unsealed, as in a new clone: only ovstage's refusal of a write tells that a type is wrong
             known = remembered or usual
             guesses = [known] if known else possible_types(values)
-            if not known and self._holds_strings(prims, attribute):  # which would take an array of bytes too
-                guesses = [STRING]
             return [*guesses, guesses[0]]
         if not stored:
             known = type_of_new_attribute(prims, attribute, custom)
@@ -128,23 +126,25 @@ class HostWriter:
             )
         return list(stored)
 
-    def _holds_strings(self, prims: Prims, attribute: str) -> bool:
-        """Ask with a write that may only insert. ovstage refuses that for a prim that exists, once the type fits."""
+    def _write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> None:
+        is_bytes = guess.storage == STRING.storage and not guess.is_text  # which ovstage would take for a string too
+        if is_bytes and prims.stored_types(attribute) is None and not self._takes_bytes(prims, attribute):
+            raise TypeError(f"The stage does not take {attribute!r} as {guess} for these prims.")
+        write_host_values(self._frames, prims, attribute, values, guess)
 
-        def fits(semantic: str) -> bool:
-            options = {"is_array": True, "semantic": semantic_value(semantic), "prim_mode": insert}
-            try:
-                with frames.shared.our_calls():
-                    frames.stage.write_attribute(
-                        prims.query, attribute, frames.open_ordinal(), tensor, **options
-                    ).wait()
-            except RuntimeError as error:
-                return has_code(error, "PRIM_NOT_FOUND")
-            return True
-
-        frames, insert = self._frames, import_ovstage().PrimMode.INSERT
-        tensor = describe_host(np.zeros(len(prims), np.uint8), STRING)
-        return fits("STRING") and not fits("COLOR")
+    def _takes_bytes(self, prims: Prims, attribute: str) -> bool:
+        """Ask with a write that has a role which no string has, and that may only insert prims, so never happens."""
+        frames, tensor = self._frames, describe_host(np.zeros(len(prims), np.uint8), STRING)
+        options = {"is_array": True, "semantic": semantic_value("COLOR"), "prim_mode": import_ovstage().PrimMode.INSERT}
+        try:
+            with frames.shared.our_calls():
+                frames.stage.write_attribute(prims.query, attribute, frames.open_ordinal(), tensor, **options).wait()
+        except RuntimeError as error:
+            if has_code(error, "INVALID_ARGUMENT"):
+                return False
+            if not has_code(error, "PRIM_NOT_FOUND"):  # which it says of a prim that exists, once the type fits
+                raise
+        return True
 
     def _write_transforms_again(self, prims: Prims) -> None:
         """ovstage 0.2 applies a prim's reset flag only at the next write of its transform."""
@@ -156,7 +156,7 @@ class HostWriter:
     def _try_write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> bool:
         """Write the values, unless they do not fit this type or the stage has another."""
         try:
-            write_host_values(self._frames, prims, attribute, values, guess)
+            self._write(prims, attribute, values, guess)
         except (TypeError, ValueError):
             return False
         return True

@@ -25,6 +25,7 @@ from ovrtx_device._core.device import adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device._core.published import published_through
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
+from ovrtx_device.stage._shared import shared_state
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import delay, non_blocking_stream
 from tests.support import PATHS, held, make_renderer
@@ -128,6 +129,7 @@ class Store:
 
         self.stage = stage = stack.enter_context(ovstage.Stage("stress", stage_config(device)))
         ovstage.population.open_usd_from_string(stage, USDA, ordinal=1)
+        shared_state(stage).may_have_earlier_edits = False  # so that the fault of a commit always strikes its seal
         self.seal = stage.advance_write_floor
         stage.write_attribute, stage.advance_write_floor = map(self.saboteur.before, (stage.write_attribute, self.seal))
 
@@ -160,7 +162,7 @@ class Store:
                 self.seal(self.ordinal - 1).wait()  # in case the last writer's seal was made to fail
                 self.writer = StageWriter(self.stage, self.device, None if self.follows else self.ordinal)
                 self.overtaken = self.follows
-            model.binding = self.writer.bind(model.paths, name, wp.vec3f, sizes, slots=slots)
+            model.binding = self.writer.bind(model.paths, name, wp.vec3f, sizes, slots=slots, must_exist=False)
         self.models.append(model)
 
     def close(self, model=None):

@@ -9,7 +9,7 @@ import warp as wp
 from ovrtx_device import map_attribute_for_warp_writes
 from ovrtx_device.stage import StageWriter, _frames, read_attribute
 from ovrtx_device.testing import ovrtx_doubles
-from tests.stage.scenes import CUBES, ROOM, load
+from tests.stage.scenes import CUBES, ROOM, load, numbers
 from tests.stand_ins import gpu
 
 pytestmark = pytest.mark.ovstage
@@ -105,6 +105,15 @@ def test_a_reset_of_the_transform_stack_that_failed_is_sent_again(doubles, room)
     binding.write(poses)
     written = [call.arguments["attribute"] for call in doubles.calls("Stage.write_attribute")[before:]]
     assert written == [*["omni:resetXformStack"] * 2, "omni:xform"]
+
+
+def test_a_refresh_of_visibility_that_failed_is_sent_again(doubles, room, stage):
+    room.set(["/Room"], "visibility", "invisible")
+    doubles.fail_next("Stage.write_attribute", RuntimeError("lost"))
+    with pytest.raises(RuntimeError, match="lost"):
+        room.commit()
+    assert room.commit() == 2
+    assert numbers(stage, CUBES, "_worldVisibility") == [[False], [False]]
 
 
 def test_the_query_of_an_old_list_of_paths_goes_only_after_its_write(doubles, stage, writer, monkeypatch):

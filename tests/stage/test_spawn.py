@@ -152,10 +152,14 @@ def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, stage):
             scene.commit()
             scene.remove([path])
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        ours = [
+            tracemalloc.Filter(True, name) for name in ("*/ovrtx_device/stage/*", "*/ovrtx_device/_core/*", __file__)
+        ]
+        return sum(trace.size for trace in tracemalloc.take_snapshot().filter_traces(ours).traces)
 
     tracemalloc.start()
     try:
-        assert -play(range(60)) + play(range(60, 260)) < 10_000  # a path's text alone would come to 14,000
+        warm = play(range(60))
+        assert play(range(60, 260)) - warm < 10_000  # a path's text alone would come to 14,000
     finally:
         tracemalloc.stop()
