@@ -2,7 +2,7 @@
 
 ovstage cannot say what has changed: a read of a range of ordinals shows neither a reload nor every removal, and reading
 each binding's prims back would cost more than a small frame does. So one stage object's changing calls are wrapped. The
-wrappers only take notes, and pass each call on as it is. Other stages, and ovstage's classes, stay untouched.
+wrappers take notes, and pass each call on as it is. Other stages, and ovstage's classes, stay untouched.
 """
 
 from __future__ import annotations
@@ -44,7 +44,9 @@ def allow_for_earlier_edits(stage: Any) -> None:
 
 def _call_method(reference: Callable[[], Any], name: str, replaced: Any, /, *args: Any, **kwargs: Any) -> Any:
     stage = reference()
-    method, shared = replaced or getattr(type(stage), name).__get__(stage), shared_state(stage)
+    method, shared = replaced or getattr(type(stage), name), shared_state(stage)
+    if not replaced and hasattr(method, "__get__"):  # a test's mock on the class is not bound
+        method = method.__get__(stage)
     with shared.lock:
         if shared.is_our_call:
             return method(*args, **kwargs)

@@ -36,6 +36,10 @@ def load_targets(frames: Frames, targets: Iterable[str]) -> None:
     with Prims.open(frames.stage, sorted(set(targets))) as materials:
         if materials.lacking(_LOADED):
             materials.require_existing("It is the target of a material binding. Check the path, or spawn it first.")
+            if others := set(materials.paths) - set(materials.of_kind("Material")):
+                raise ValueError(
+                    f"Expected a Material as the target of a material binding; {min(others)!r} is not one."
+                )
             _load_empty(frames, materials)
 
 

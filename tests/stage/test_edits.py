@@ -195,7 +195,7 @@ def test_a_material_that_is_missing_or_cannot_be_loaded_is_refused(stage, device
     with StageWriter(stage, device) as writer:
         writer.commit()
         before = prims_of(stage)
-        for target, said in (("/Env/Blue", "target of a material binding"), ("/Copy/Red", "loaded nothing of")):
+        for target, said in {"/Env/Blue": "missing", "/Env": "Expected a Material", "/Copy/Red": "nothing of"}.items():
             with pytest.raises(ValueError, match=said):
                 writer.set(BODIES, "material:binding", target)
         assert prims_of(stage) == before
@@ -211,3 +211,9 @@ def test_watching_a_stage_does_not_keep_it_alive(device):
     stage.destroy()
     del stage
     assert reference() is None
+
+
+def test_a_mock_on_the_class_still_gets_the_applications_calls(scene, stage, mocker):
+    clone = mocker.patch.object(type(stage), "clone_async")
+    stage.clone_async("/Env", target_paths=iter(["/Copy"]), ordinal=2)
+    clone.assert_called_once_with("/Env", target_paths=["/Copy"], ordinal=2)
