@@ -15,7 +15,7 @@ from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._shapes import INSTANCE_ARRAYS, TOPOLOGIES
 
-_INSTANCER = "PointInstancer"
+_INSTANCER, _UNTYPED = "PointInstancer", ""
 _MEASURES: dict[str, Callable[[Any], int]] = {
     "faceVertexIndices": lambda indices: int(indices.view(np.int32).max(initial=-1)) + 1,
     "curveVertexCounts": lambda counts: int(counts.view(np.int32).sum()),
@@ -26,10 +26,10 @@ _WIDE_BOUNDS = (-1e9,) * 3 + (1e9,) * 3  # beyond these, float32 points are more
 def require_fitting_lengths(frames: Frames) -> None:
     """Refuse a frame in which the arrays of a prim that was written do not fit each other."""
     shapes = frames.shared.shapes
-    kinds = _kinds(frames, shapes.unchecked)
+    _find_kinds(frames, shapes.unchecked)
     for kind, topology in TOPOLOGIES.items():
-        _require_enough_points(frames, [path for path in shapes.unchecked if kinds[path] == kind], topology)
-    _require_equal_lengths(frames, [path for path in shapes.unchecked if kinds[path] == _INSTANCER])
+        _require_enough_points(frames, shapes.unchecked & shapes.kinds[kind], topology)
+    _require_equal_lengths(frames, shapes.unchecked & shapes.kinds[_INSTANCER])
     shapes.unchecked = set()
 
 
@@ -37,28 +37,27 @@ def prepare_moved_geometry(frames: Frames) -> None:
     """See to the bounds and normals of the prims whose points have been written for the first time."""
     shapes = frames.shared.shapes
     moved = shapes.moved - shapes.prepared
-    kinds = _kinds(frames, moved)
-    drawn, meshes = {path for path in moved if kinds[path]}, {path for path in moved if kinds[path] == "Mesh"}
+    _find_kinds(frames, moved)
+    drawn, meshes = moved - shapes.kinds[_UNTYPED], moved & shapes.kinds["Mesh"]
     _widen_bounds(frames, drawn - shapes.published["extent"], "extent")
     _widen_bounds(frames, drawn, "_worldExtent")  # which ovstage derives only when the prim's transform is written
     _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
     _drop(frames, meshes - shapes.published["normals"], ["normals"])
-    shapes.prepared |= drawn
+    shapes.prepared |= moved
     shapes.moved = set()
 
 
-def _kinds(frames: Frames, paths: set[str]) -> dict[str, str]:
-    known = frames.shared.shapes.kinds
-    if unknown := sorted(paths - known.keys()):
-        with Prims.open(frames.stage, unknown) as prims:
-            kinds = dict.fromkeys(unknown, "another") | dict.fromkeys(prims.lacking("usd-prim-type"), "")
+def _find_kinds(frames: Frames, paths: set[str]) -> None:
+    shapes = frames.shared.shapes
+    if unknown := paths - shapes.classified:
+        with Prims.open(frames.stage, sorted(unknown)) as prims:
+            shapes.kinds[_UNTYPED].update(prims.lacking("usd-prim-type"))
             for kind in (*TOPOLOGIES, _INSTANCER):
-                kinds |= dict.fromkeys(prims.of_kind(kind), kind)
-        known |= kinds
-    return known
+                shapes.kinds[kind].update(prims.of_kind(kind))
+        shapes.classified |= unknown
 
 
-def _require_enough_points(frames: Frames, paths: list[str], topology: str) -> None:
+def _require_enough_points(frames: Frames, paths: set[str], topology: str) -> None:
     points, needed = _lengths(frames, paths, "points"), _lengths(frames, paths, topology)
     if short := [path for path in paths if points[path] < needed[path]]:
         path = min(short)
@@ -68,10 +67,10 @@ def _require_enough_points(frames: Frames, paths: list[str], topology: str) -> N
         )
 
 
-def _require_equal_lengths(frames: Frames, paths: list[str]) -> None:
+def _require_equal_lengths(frames: Frames, paths: set[str]) -> None:
     positions = _lengths(frames, paths, "positions")
     instances = _lengths(frames, paths, "protoIndices")
-    paths = [path for path in paths if positions[path] or instances[path]]  # the others draw nothing
+    paths = {path for path in paths if positions[path] or instances[path]}  # the others draw nothing
     for attribute in INSTANCE_ARRAYS:
         lengths, is_optional = _lengths(frames, paths, attribute), attribute != "protoIndices"
         for path in sorted(paths):
@@ -82,9 +81,9 @@ def _require_equal_lengths(frames: Frames, paths: list[str]) -> None:
                 )
 
 
-def _lengths(frames: Frames, paths: list[str], attribute: str) -> dict[str, int]:
+def _lengths(frames: Frames, paths: set[str], attribute: str) -> dict[str, int]:
     known = frames.shared.shapes.lengths[attribute]
-    if unknown := [path for path in paths if path not in known]:
+    if unknown := sorted(paths.difference(known)):
         with Prims.open(frames.stage, unknown) as prims:
             arrays = open_arrays(prims, attribute)
             if arrays is None:  # as in a new clone. The frame is about to be sealed, so seal this attribute to read it.

@@ -17,8 +17,9 @@ SHAPE_ATTRIBUTES = frozenset([*TOPOLOGIES.values(), *INSTANCE_ARRAYS, *MOVING, *
 
 class Shapes:
     def __init__(self) -> None:
-        self.kinds: dict[str, str] = {}
-        """Each prim's type, as far as it matters here. It is empty for a prim that has none."""
+        self.classified: set[str] = set()
+        self.kinds: dict[str, set[str]] = collections.defaultdict(set)
+        """Which of the ``classified`` prims have each type that matters here."""
         self.lengths: dict[str, dict[str, int]] = collections.defaultdict(dict)
         """By attribute and path, how many values there are, or for a topology how many points it needs."""
         self.published: dict[str, set[str]] = collections.defaultdict(set)
@@ -45,11 +46,10 @@ class Shapes:
 
     def forget(self, paths: Set[str] | None) -> None:
         """Drop what is known of these prims, or with ``None`` of all."""
-        tables: list[dict[str, Any]] = [self.kinds, *self.lengths.values()]
-        for table in tables:
+        for table in self.lengths.values():
             for path in list(table) if paths is None else paths:
                 table.pop(path, None)
-        for known in (self.prepared, *self.published.values()):
+        for known in (self.classified, self.prepared, *self.kinds.values(), *self.published.values()):
             known -= set(known) if paths is None else paths
         if paths is not None:
             self.unchecked -= paths

@@ -8,6 +8,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import ClosedError, map_attribute_for_warp_writes
+from ovrtx_device._core.device import adapt
 from ovrtx_device.stage import read_attribute
 from tests.stage.scenes import asset, load, material, numbers, prims_of, texts, worlds, xform
 
@@ -138,7 +139,7 @@ def test_a_spawn_between_two_blocks_of_a_frame_loses_neither(scene, stage, devic
 
 
 @pytest.mark.slow
-def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, stage):
+def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, device):
     arms = scene.bind_poses(ARMS)
 
     def play(rounds):
@@ -151,6 +152,7 @@ def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, stage):
             arms.write(at(1, 2))
             scene.commit()
             scene.remove([path])
+        adapt(device).recorded_launches.clear()  # a cache of 256 at most
         gc.collect()
         ours = [
             tracemalloc.Filter(True, name) for name in ("*/ovrtx_device/stage/*", "*/ovrtx_device/_core/*", __file__)
