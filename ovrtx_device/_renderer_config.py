@@ -46,7 +46,9 @@ def renderer_config(device: wp.Device, **options: Any) -> Any:
 
     warn_about_imported_versions()
     defaults: dict[str, Any] = {"active_cuda_gpus": gpus or asked, "suppress_deprecation_warnings": True}
-    if gpus is not None and release_of(getattr(ovrtx, "__version__", None))[:2] != (0, 4):
+    if release_of(getattr(ovrtx, "__version__", None))[:2] == (0, 4):
+        defaults["read_gpu_transforms"] = False  # ovrtx does not state its default
+    elif gpus is not None:
         defaults["read_gpu_transforms"] = True
     if hasattr(ovrtx, "TextureStreamingMode"):
         defaults["texture_streaming_mode"] = ovrtx.TextureStreamingMode.SYNCHRONOUS

@@ -115,7 +115,7 @@ def test_the_renderer_is_configured_for_one_gpu(simulated, installed, cpu):
     with pytest.raises(TypeError, match="resolve_device"):
         renderer_config("cuda:1")
     installed("0.4.1", "0.1.0")
-    assert "read_gpu_transforms" not in renderer_config(device)
+    assert renderer_config(device)["read_gpu_transforms"] is False
 
 
 @pytest.mark.parametrize(
