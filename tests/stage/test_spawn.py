@@ -1,6 +1,7 @@
 """Spawning and removing prims, on real ovstage."""
 
 import gc
+import sys
 import tracemalloc
 
 import numpy as np
@@ -153,6 +154,7 @@ def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, device):
             scene.commit()
             scene.remove([path])
         adapt(device).recorded_launches.clear()  # a cache of 256 at most
+        sys._clear_type_cache()  # Python's own, which keeps the names of attributes that were looked up
         gc.collect()
         ours = [
             tracemalloc.Filter(True, name) for name in ("*/ovrtx_device/stage/*", "*/ovrtx_device/_core/*", __file__)
