@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable
 
 import warp as wp
 
 from ovrtx_device._core.device import adapt
-from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS
+from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS, tile_grid
 from ovrtx_device._core.prim_paths import as_texts, check_paths
 from ovrtx_device._core.rows import whole_number
 
@@ -62,9 +61,9 @@ def render_product_usda(
         raise ValueError(f"Expected each output once, and none named {_SETTINGS!r}; found {sources}.")
     if not hasattr(size, "__len__") or len(size) != 2:
         raise TypeError(f"Expected size to be the (width, height) of one tile, found {size!r}.")
-    columns = math.isqrt(len(paths) - 1) + 1
+    columns, rows = tile_grid(len(paths))
     width = whole_number(columns * whole_number(size[0], "the width", least=1), "the width of all the tiles")
-    height = whole_number(-(-len(paths) // columns) * whole_number(size[1], "the height", least=1), "their height")
+    height = whole_number(rows * whole_number(size[1], "the height", least=1), "their height")
     render_vars = "".join(
         f'    def RenderVar "{source}" {{\n        uniform string sourceName = "{source}"\n    }}\n'
         for source in sources

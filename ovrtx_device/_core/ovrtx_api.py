@@ -41,6 +41,12 @@ GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRend
 """On the scene's RenderSettings. With it on, ovrtx 0.7 mixes up tiled views and misses their moves."""
 
 
+def tile_grid(cameras: int) -> tuple[int, int]:
+    """The columns and rows of the grid on which ovrtx lays out this many cameras, which must be at least one."""
+    columns = math.isqrt(cameras - 1) + 1
+    return columns, -(-cameras // columns)
+
+
 def memory_kind(cuda: bool) -> Any:
     kinds = getattr(sys.modules.get("ovrtx"), "Device", Device)
     return kinds.CUDA if cuda else kinds.CPU

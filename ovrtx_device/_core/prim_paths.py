@@ -1,4 +1,4 @@
-"""Checking a list of prim paths."""
+"""Checking prim paths, and taking them apart."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def as_texts(paths: Iterable[str]) -> tuple[str, ...]:
 
 def is_prim_path(text: str) -> bool:
     return text.startswith("/") and all(map(str.isidentifier, text[1:].split("/")))
+
+
+def lineage(path: str) -> list[str]:
+    """A prim's path, and then that of each ancestor up to its root prim."""
+    return [path.rsplit("/", up)[0] for up in range(path.count("/"))]
 
 
 def check_paths(texts: tuple[str, ...]) -> None:

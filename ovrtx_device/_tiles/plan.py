@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import warp as wp
 
 from ovrtx_device._core.arrays import size_of
+from ovrtx_device._core.ovrtx_api import tile_grid
 from ovrtx_device._tiles import checks, conversions, kernels
 from ovrtx_device._tiles.conversions import GROUP, MOST_CHANNELS, Arithmetic, Conversion
 from ovrtx_device._tiles.kernels import threads_for
@@ -54,7 +55,7 @@ def plan_split(tiled: View, out: View, options: Options, alignment: int) -> Plan
     if 0 in target.shape:
         return Plan([], range(0))
     checks.require_distinct_elements(target)
-    columns = options.columns or math.isqrt(target.shape[0] - 1) + 1
+    columns = options.columns or tile_grid(target.shape[0])[0]
     checks.require_grid(source, target, columns)
     if not options.columns:
         checks.require_all_rows_read(source, target, columns)

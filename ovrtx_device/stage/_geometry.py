@@ -10,7 +10,7 @@ import numpy as np
 from ovrtx_device.stage._attributes import USUAL_TYPES
 from ovrtx_device.stage._current_values import open_arrays
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._host_writes import write_host_values
+from ovrtx_device.stage._host_writes import write_and_wait
 from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._shapes import INSTANCE_ARRAYS, TOPOLOGIES
@@ -39,8 +39,9 @@ def prepare_moved_geometry(frames: Frames) -> None:
     moved = shapes.moved - shapes.prepared
     _find_kinds(frames, moved)
     drawn, meshes = moved - shapes.kinds[_UNTYPED], moved & shapes.kinds["Mesh"]
-    _widen_bounds(frames, drawn - shapes.published["extent"], "extent")
-    _widen_bounds(frames, drawn, "_worldExtent")  # which ovstage derives only when the prim's transform is written
+    write_and_wait(frames, drawn - shapes.published["extent"], "extent", _WIDE_BOUNDS, USUAL_TYPES["extent"])
+    # ovstage derives the world's bounds from the extent only when the prim's transform is written.
+    write_and_wait(frames, drawn, "_worldExtent", _WIDE_BOUNDS, USUAL_TYPES["extent"])
     _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
     _drop(frames, meshes - shapes.published["normals"], ["normals"])
     shapes.prepared |= moved
@@ -94,12 +95,6 @@ def _lengths(frames: Frames, paths: set[str], attribute: str) -> dict[str, int]:
         assert arrays is not None
         known.update(zip(unknown, map(_MEASURES.get(attribute, len), arrays), strict=True))
     return known
-
-
-def _widen_bounds(frames: Frames, paths: set[str], attribute: str) -> None:
-    if paths:
-        with Prims.open(frames.stage, sorted(paths)) as prims:
-            write_host_values(frames, prims, attribute, [_WIDE_BOUNDS], USUAL_TYPES["extent"]).wait()
 
 
 def _drop(frames: Frames, paths: set[str], attributes: list[Any]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
@@ -185,6 +185,13 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
     return operation
 
 
+def write_and_wait(frames: Frames, paths: Set[str], attribute: str, value: Any, stored: ValueType) -> None:
+    """Give these prims one value, with none of the checks of ``set``."""
+    if paths:
+        with Prims.open(frames.stage, sorted(paths)) as prims:
+            write_host_values(frames, prims, attribute, [value], stored).wait()
+
+
 def _as_bytes(encoded: Any, count: int, stored: ValueType) -> HostValues:
     arrays = list(encoded) * (count // len(encoded))
     sizes = np.array([len(array) for array in arrays], np.int64) if stored.is_array else None
@@ -194,7 +201,7 @@ def _as_bytes(encoded: Any, count: int, stored: ValueType) -> HostValues:
 def _one_each(each: Any, count: int) -> Any:
     if not is_list(each):
         raise TypeError(f"Expected each= to list one value for each prim, found {reprlib.repr(each)}.")
-    values = each if isinstance(each, np.ndarray) else list(map(on_host, each))
+    values = each if isinstance(each, np.ndarray | list) else list(map(on_host, each))
     if len(values) != count:
         raise ValueError(f"Expected each= to have one value for each of the {count} prims, found {len(values)}.")
     return values

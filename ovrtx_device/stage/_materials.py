@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ovrtx_device._core.prim_paths import lineage
 from ovrtx_device.stage._columns import paths_where
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._prims import Prims
@@ -26,8 +27,8 @@ def Scope "Root" {
 def load_owning_materials(frames: Frames, prims: Prims, attribute: str) -> None:
     """Before an input of a shader is written, load the material that it is part of."""
     if attribute.startswith("inputs:") and prims.lacking(attribute):
-        lineage = {path.rsplit("/", up)[0] for path in prims.paths for up in range(path.count("/"))}
-        with Prims.open(frames.stage, sorted(lineage)) as owners:
+        ancestors = {ancestor for path in prims.paths for ancestor in lineage(path)}
+        with Prims.open(frames.stage, sorted(ancestors)) as owners:
             _load_empty(frames, owners)
 
 
@@ -45,20 +46,15 @@ def load_targets(frames: Frames, targets: Iterable[str]) -> None:
 
 def load_into_clones(frames: Frames, source: str, targets: list[str]) -> None:
     """Load the materials of a template into its clones, while the template is still in USD."""
-    materials = paths_where(frames.stage, kind="Material", below=[source])
-    with Prims.open(frames.stage, [source, *materials]) as prims:
-        empty = _empty_materials(prims)
+    with Prims.open(frames.stage, sorted(paths_where(frames.stage, kind="Material", below=[source]))) as materials:
+        empty = materials.lacking(_LOADED)
     for path in empty:
         _load(frames, path, [target + path.removeprefix(source) for target in targets])
 
 
-def _empty_materials(prims: Prims) -> list[str]:
-    return sorted(set(prims.lacking(_LOADED)).intersection(prims.of_kind("Material")))
-
-
 def _load_empty(frames: Frames, prims: Prims) -> None:
     by_source: dict[str, list[str]] = {}
-    for path in _empty_materials(prims):
+    for path in sorted(set(prims.lacking(_LOADED)).intersection(prims.of_kind("Material"))):
         by_source.setdefault(_path_in_usd(frames.shared.clone_sources, path), []).append(path)
     for source, targets in by_source.items():
         frames.require_open_ordinal()
@@ -68,8 +64,8 @@ def _load_empty(frames: Frames, prims: Prims) -> None:
 def _path_in_usd(clone_sources: dict[str, str], path: str) -> str:
     """Follow a clone, or a clone of a clone, back to its source."""
     used: set[str] = set()
-    while roots := {path.rsplit("/", up)[0] for up in range(path.count("/"))} & (clone_sources.keys() - used):
-        used.add(root := max(roots, key=len))
+    while root := next((one for one in lineage(path) if one in clone_sources and one not in used), None):
+        used.add(root)
         path = clone_sources[root] + path.removeprefix(root)
     return path
 

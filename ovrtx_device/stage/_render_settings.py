@@ -10,12 +10,10 @@ from ovrtx_device.stage._attributes import BOOL, STRING
 from ovrtx_device.stage._columns import paths_where, read_by_path
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._host_writes import write_host_values
+from ovrtx_device.stage._host_writes import write_and_wait
 from ovrtx_device.stage._operations import write_floor
 from ovrtx_device.stage._ovstage import STAGE_INFO, import_ovstage
-from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._spawning import spawn
-from ovrtx_device.stage._tensors import ValueType
 
 _ACTIVE_SETTINGS = "renderSettingsPrimPath"
 _OWN_SETTINGS = "/OvrtxDeviceSettings"
@@ -28,7 +26,7 @@ def settle_render_settings(frames: Frames) -> None:
     if release < (0, 7):
         products = set(paths_where(frames.stage, kind="RenderProduct"))
         if products and (lacking := products - set(paths_where(frames.stage, kind="RenderProduct", has=ECO_MODE))):
-            _write(frames, sorted(lacking), ECO_MODE, False, BOOL)
+            write_and_wait(frames, lacking, ECO_MODE, False, BOOL)
     elif release == (0, 7):
         _turn_off_gpu_camera_reads(frames)
     frames.shared.needs_render_settings = False
@@ -48,9 +46,9 @@ def _turn_off_gpu_camera_reads(frames: Frames) -> None:
         if path not in existing:
             spawn(frames, [path], _SETTINGS_USDA)
         if path not in authored:
-            _write(frames, [path], GPU_CAMERA_READS, False, BOOL)
+            write_and_wait(frames, {path}, GPU_CAMERA_READS, False, BOOL)
         if path != active:
-            _write(frames, [STAGE_INFO], _ACTIVE_SETTINGS, path, STRING)
+            write_and_wait(frames, {STAGE_INFO}, _ACTIVE_SETTINGS, path, STRING)
     elif path not in authored and (product := _tiled_product(frames)):
         raise RuntimeError(
             f"ovrtx 0.7 would mix up the cameras of {product!r}, and the scene was sealed too early for this writer to "
@@ -69,8 +67,3 @@ def _tiled_product(frames: Frames) -> str | None:
                 raise
             return path  # its cameras have just been set, and cannot be counted
     return None
-
-
-def _write(frames: Frames, paths: list[str], attribute: str, value: object, stored: ValueType) -> None:
-    with Prims.open(frames.stage, paths) as prims:
-        write_host_values(frames, prims, attribute, [value], stored).wait()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ovrtx_device._core.prim_paths import lineage
 from ovrtx_device.stage._attributes import RESET_XFORM_STACK, WORLD_MATRIX, XFORM
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._prims import Prims
@@ -63,7 +64,7 @@ def _world_matrices(prims: Prims) -> NDArray[np.float64]:
 
 def _compose(stage: Any, paths: list[str]) -> NDArray[Any]:
     """Multiply the local matrices from each prim up to the root."""
-    chains = [[path.rsplit("/", up)[0] for up in range(path.count("/"))] for path in paths]
+    chains = [lineage(path) for path in paths]
     position = {path: index for index, path in enumerate({path: None for chain in chains for path in chain})}
     with Prims.open(stage, position) as everyone:
         local = _read(everyone, XFORM, np.eye(4).ravel())[0].reshape(-1, 4, 4)[:, :3, :3]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import warp as wp
 
+from ovrtx_device._core.ovrtx_api import tile_grid
 from ovrtx_device.testing._doubles.usda import Product
 
 _FRAMES_BEFORE_ECO_MODE = 500
@@ -32,8 +32,8 @@ class GpuTransformFaults:
 
 
 def _swap_first_tiles(image: wp.array, cameras: int, in_use: list[Any]) -> None:
-    columns = math.isqrt(cameras - 1) + 1
-    height, width = image.shape[0] // math.ceil(cameras / columns), image.shape[1] // columns
+    columns, rows = tile_grid(cameras)
+    height, width = image.shape[0] // rows, image.shape[1] // columns
     if height and width:
         in_use.append(drawn := wp.clone(image))
         wp.copy(image[:height, :width], drawn[:height, width : 2 * width])
