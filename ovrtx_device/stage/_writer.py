@@ -18,14 +18,12 @@ from ovrtx_device._core.rows import whole_number
 from ovrtx_device._core.versions import warn_about_imported_versions
 from ovrtx_device.stage._binding import StageBinding, make_binding
 from ovrtx_device.stage._edits import allow_for_earlier_edits, watch_edits
+from ovrtx_device.stage._finishing import finish_frame
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._geometry import prepare_moved_geometry, require_fitting_lengths
-from ovrtx_device.stage._hierarchy import refresh_hierarchy
 from ovrtx_device.stage._host_writes import HostWriter
 from ovrtx_device.stage._ovstage import LATEST, import_ovstage, require_stage
 from ovrtx_device.stage._poses import PoseBinding, make_pose_binding
 from ovrtx_device.stage._prims import Prims
-from ovrtx_device.stage._render_settings import settle_render_settings
 from ovrtx_device.stage._spawning import remove, spawn
 
 _Binding = TypeVar("_Binding", bound=StageBinding)
@@ -255,7 +253,7 @@ class StageWriter:
         """
         with self._lock:
             self._require_idle()
-            self._finish_frame(is_commit=True)
+            finish_frame(self._frames, is_commit=True)
             sealed = self._frames.commit(wait)
             self._free_dropped_bindings()
             return sealed
@@ -268,7 +266,7 @@ class StageWriter:
         """
         with self._lock:
             self._require_idle()
-            self._finish_frame(is_commit=False)
+            finish_frame(self._frames, is_commit=False)
             self._frames.flush()
             self._free_dropped_bindings()
 
@@ -306,24 +304,6 @@ class StageWriter:
                 raise
             self._rings[ring_of(binding)] = weakref.ref(binding)
             return binding
-
-    def _finish_frame(self, *, is_commit: bool) -> None:
-        """What a frame needs besides the application's writes. A frame that only moves things needs none of it."""
-        frames, shared = self._frames, self._frames.shared
-        must_check = is_commit and shared.shapes.unchecked
-        if not (must_check or shared.shapes.moved or shared.needs_render_settings or shared.needs_hierarchy):
-            return
-        with HeldInterrupts():
-            if not is_commit and not frames.has_unsealed_changes():
-                return  # a write now would begin a frame, and ovrtx does not step while one is unsealed
-            frames.require_open_ordinal()
-            if must_check:
-                require_fitting_lengths(frames)
-            prepare_moved_geometry(frames)
-            if shared.needs_render_settings:
-                settle_render_settings(frames)
-            if shared.needs_hierarchy:
-                refresh_hierarchy(frames)
 
     def _free_dropped_bindings(self, *, wait: bool = False) -> None:
         """No finalizer does this, since it could strike in the middle of a call on the stage, or swallow Ctrl-C."""

@@ -1,0 +1,43 @@
+"""What a frame needs before it is sealed, besides the application's own writes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ovrtx_device._core.interrupts import HeldInterrupts
+from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM
+from ovrtx_device.stage._frames import Frames
+from ovrtx_device.stage._geometry import prepare_moved_geometry, require_fitting_lengths
+from ovrtx_device.stage._host_writes import write_host_values
+from ovrtx_device.stage._prims import Prims, has_opened_usd
+from ovrtx_device.stage._render_settings import settle_render_settings
+
+
+def finish_frame(frames: Frames, *, is_commit: bool) -> None:
+    """Check and complete the open frame. This returns at once for a frame that has only moved things."""
+    shared = frames.shared
+    must_check = is_commit and shared.shapes.unchecked
+    if not (must_check or shared.shapes.moved or shared.needs_render_settings or shared.needs_hierarchy):
+        return
+    with HeldInterrupts():
+        if not is_commit and not frames.has_unsealed_changes():
+            return  # a write now would begin a frame, and ovrtx does not step while one is unsealed
+        frames.require_open_ordinal()
+        if must_check:
+            require_fitting_lengths(frames)
+        prepare_moved_geometry(frames)
+        if shared.needs_render_settings:
+            settle_render_settings(frames)
+        if shared.needs_hierarchy:
+            _refresh_hierarchy(frames)
+
+
+def _refresh_hierarchy(frames: Frames) -> None:
+    """ovstage updates world matrices and visibility when any transform is written, so give the root its identity again.
+
+    ``compute_hierarchy`` would leave visibility as it is.
+    """
+    if has_opened_usd(frames.stage):
+        with Prims(frames.stage, ("/",)) as root:
+            write_host_values(frames, root, XFORM, [np.eye(4)], USUAL_TYPES[XFORM]).wait()
+    frames.shared.needs_hierarchy = False
