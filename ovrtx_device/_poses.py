@@ -51,7 +51,10 @@ def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any 
 
 
 def launch_poses(poses: Any, out: Any, optional: dict[str, Any]) -> None:
-    """``optional`` may also have ``stretches``: in place of scales, a 3 by 3 matrix for each, as a row of 9."""
+    """``poses_to_matrices``, with its optional arrays by name.
+
+    In place of ``scales`` there may be ``stretches``, which keep shear: a 3 by 3 matrix for each output, as a row of 9.
+    """
     target = import_tensor(out, None, None, "out", writable=True)
     adapter = adapt(target.device)
     if isinstance(poses, list | tuple) and len(poses) == 2:

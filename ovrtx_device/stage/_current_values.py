@@ -107,7 +107,7 @@ def current_values(prims: Prims, attribute: str, stored: ValueType, rows: Rows, 
     return table.finish(prims.paths, attribute)
 
 
-def open_arrays(prims: Prims, attribute: str) -> list[NDArray[np.uint8]] | None:
+def arrays_in_open_frame(prims: Prims, attribute: str) -> list[NDArray[np.uint8]] | None:
     """Each prim's array in the open frame, with a row of bytes for each value. ``None`` if some cannot be known."""
     stored = USUAL_TYPES.get(attribute) or next(iter(prims.stored_types(attribute) or ()), None)
     if stored is None:

@@ -1,4 +1,4 @@
-"""Hearing of the changes that the application makes to a stage through ovstage itself.
+"""Noticing the changes that the application makes to a stage through ovstage itself.
 
 ovstage cannot say what has changed: a read of a range of ordinals shows neither a reload nor every removal, and reading
 each binding's prims back would cost more than a small frame does. So one stage object's changing calls are wrapped. The

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ovrtx_device.stage._attributes import USUAL_TYPES
-from ovrtx_device.stage._current_values import open_arrays
+from ovrtx_device.stage._current_values import arrays_in_open_frame
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._host_writes import write_and_wait
 from ovrtx_device.stage._ovstage import import_ovstage
@@ -86,12 +86,12 @@ def _lengths(frames: Frames, paths: set[str], attribute: str) -> dict[str, int]:
     known = frames.shared.shapes.lengths[attribute]
     if unknown := sorted(paths.difference(known)):
         with Prims.open(frames.stage, unknown) as prims:
-            arrays = open_arrays(prims, attribute)
+            arrays = arrays_in_open_frame(prims, attribute)
             if arrays is None:  # as in a new clone. The frame is about to be sealed, so seal this attribute to read it.
                 only = import_ovstage().Scope.INCLUDE, [prims.dictionary.intern_token(attribute)]
                 frames.stage.advance_write_floor(frames.ordinal, *only).wait()
                 frames.shared.ledgers[attribute].forget_sealed(frames.ordinal)
-                arrays = open_arrays(prims, attribute)
+                arrays = arrays_in_open_frame(prims, attribute)
         assert arrays is not None
         known.update(zip(unknown, map(_MEASURES.get(attribute, len), arrays), strict=True))
     return known

@@ -133,7 +133,10 @@ class HostWriter:
         write_host_values(self._frames, prims, attribute, values, guess)
 
     def _takes_bytes(self, prims: Prims, attribute: str) -> bool:
-        """Ask with a write that has a role which no string has, and that may only insert prims, so never happens."""
+        """Whether an unsealed attribute is an array of bytes and not a string. Only a refused write can tell.
+
+        This write has a role, which ovstage refuses for a string. It may only insert prims, so it changes nothing.
+        """
         frames, tensor = self._frames, describe_host(np.zeros(len(prims), np.uint8), STRING)
         options = {"is_array": True, "semantic": semantic_value("COLOR"), "prim_mode": import_ovstage().PrimMode.INSERT}
         try:

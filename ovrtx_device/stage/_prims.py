@@ -110,7 +110,7 @@ class Prims:
         if self._existed_at != self.edits and (missing := self.missing()):
             raise ValueError(
                 f"Expected the stage to have every prim, found {len(missing)} of {len(self)} missing, the first of "
-                f"them {missing[0]!r}. {_renaming_of(self.stage, missing[0]) or advice}"
+                f"them {missing[0]!r}. {_advice_for(self.stage, missing[0], advice)}"
             )
         self._existed_at = self.edits
 
@@ -182,26 +182,26 @@ def has_opened_usd(stage: Any) -> bool:
 
 
 def has_scene(stage: Any) -> bool:
-    """Whether any prim came from USD. Those that writes make have no type, and one with a type is ovstage's own."""
+    """Whether any prim came from USD. A prim that a write made has no type, and ovstage adds one typed prim itself."""
     ovstage = import_ovstage()
     with stage.query(ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.HAS)])) as typed:
         typed.wait()
         return bool(typed.result().total_prim_count > 1)
 
 
-def _renaming_of(stage: Any, path: str) -> str | None:
-    """Say where a missing prim is, if it is in a prototype of a PointInstancer, which ovstage renames."""
+def _advice_for(stage: Any, path: str, advice: str) -> str:
+    """``advice``, unless the missing prim is in a prototype of a PointInstancer, which ovstage renames."""
     attribute = "_originalUsdPath"
     try:
         originals = read_by_path(stage, paths_where(stage, has=attribute), attribute)
     except RuntimeError as error:
         if has_code(error, "WRITE_FLOOR_VIOLATION"):
-            return "ovstage renames the prototypes of a PointInstancer to proto0, proto1 and so on. Check the path."
+            return f"{advice} If it is a prototype of a PointInstancer, ovstage has renamed it to proto0, proto1 or so."
         raise
     with import_ovstage().PathDictionary(stage) as dictionary:
         found = [new for new, old in originals.items() if f"{path_text(dictionary, old[0])}/".startswith(f"{path}/")]
     if not found:
-        return None
+        return advice
     return (
         f"ovstage renames the prototypes of a PointInstancer, and has this one's geometry at {min(found)!r}. Use that."
     )

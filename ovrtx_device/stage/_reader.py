@@ -168,9 +168,8 @@ def _read_on_gpu(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdap
                 adapt(device).wait_for_stream(stream)  # the stage takes its memory back when the read ends
             return out
     except RuntimeError as error:
-        if has_code(
-            error, "NOT_SUPPORTED", "NOT_FOUND"
-        ):  # an array attribute before 0.4, or a stage with no placements
+        # These mean an array attribute before 0.4, and a stage that cannot place its values on a GPU.
+        if has_code(error, "NOT_SUPPORTED", "NOT_FOUND"):
             return None
         raise
 

@@ -12,11 +12,11 @@ from ovrtx_device.stage._attributes import RESET_XFORM_STACK, WORLD_MATRIX, XFOR
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._prims import Prims
 
-_ROUNDING = 1e-6  # USD's rotations are often float32, so their axes are only this square to each other
+_ROUNDING = 1e-6  # less shear than this is the rounding of a rotation that was authored as float32
 
 
 def world_stretches(prims: Prims, earlier: NDArray[np.float64] | None = None) -> NDArray[np.float64]:
-    """For each prim, the symmetric 3 by 3 matrix that its rotation follows. With no shear, its diagonal is the scale.
+    """Each prim's world matrix without its pose: a symmetric 3 by 3 matrix, which is diagonal unless there is shear.
 
     A prim whose matrix is not finite, as after a simulation has blown up, keeps its ``earlier`` one.
     """

@@ -36,7 +36,11 @@ class SharedState:
         self.usd_opened_above = self.usd_applied_above = -1
         """The write floor when the application last opened a scene, and when it last changed the stage from USD."""
         self.may_have_earlier_edits = True
-        self.has_unapplied_usd = self.needs_render_settings = False
+        """True until we know whether a scene was loaded before the stage's first writer was made."""
+        self.has_unapplied_usd = False
+        """Whether the application may have USD edits waiting, which our own next apply would take along."""
+        self.needs_render_settings = False
+        """Whether the scene may have a render product that has not been checked for ovrtx's settings."""
         self.needs_hierarchy = False
         """Whether world matrices or visibility may be out of date. A write of any transform refreshes them all."""
 

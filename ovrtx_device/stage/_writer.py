@@ -53,7 +53,7 @@ def stage_config(device: wp.Device) -> Any:
 class StageWriter:
     """Writes frames from ``device`` into an ``ovstage.Stage``, which stays yours. A context manager.
 
-    Its bindings follow the scene, also through edits that you make with ovstage itself. To hear of those, the first
+    Its bindings follow the scene, also through edits that you make with ovstage itself. To notice those, the first
     writer wraps the calls that change this one stage object.
 
     Args:

@@ -163,3 +163,11 @@ def test_flush_begins_no_frame(scene, stage, mocker):
     write = mocker.spy(stage, "write_attribute")
     scene.flush()
     assert write.call_count == 0
+
+
+def test_a_removed_prim_is_called_removed_while_an_instancer_is_being_cloned(scene, stage):
+    wall = scene.bind_poses(["/Wall"])
+    stage.clone("/Sand", ["/MoreSand"], scene.ordinal)
+    scene.remove(["/Wall"])
+    with pytest.raises(ValueError, match=r"'/Wall'\. It was removed"):
+        wall.write(wp.zeros(1, wp.transform))
