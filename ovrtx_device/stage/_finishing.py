@@ -17,7 +17,7 @@ def finish_frame(frames: Frames, *, is_commit: bool) -> None:
     """Check and complete the open frame. This returns at once for a frame that has only moved things."""
     shared = frames.shared
     must_check = is_commit and shared.shapes.unchecked
-    if not (must_check or shared.shapes.moved or shared.needs_render_settings or shared.needs_hierarchy):
+    if not (must_check or shared.shapes.moved or shared.needs_render_settings or _is_hierarchy_stale(frames)):
         return
     with HeldInterrupts():
         if not is_commit and not frames.has_unsealed_changes():
@@ -28,8 +28,12 @@ def finish_frame(frames: Frames, *, is_commit: bool) -> None:
         prepare_moved_geometry(frames)
         if shared.needs_render_settings:
             settle_render_settings(frames)
-        if shared.needs_hierarchy:
+        if _is_hierarchy_stale(frames):
             _refresh_hierarchy(frames)
+
+
+def _is_hierarchy_stale(frames: Frames) -> bool:
+    return frames.shared.needs_hierarchy or frames.shared.has_unapplied_flags
 
 
 def _refresh_hierarchy(frames: Frames) -> None:
@@ -40,4 +44,4 @@ def _refresh_hierarchy(frames: Frames) -> None:
     if has_opened_usd(frames.stage):
         with Prims(frames.stage, ("/",)) as root:
             write_host_values(frames, root, XFORM, [np.eye(4)], USUAL_TYPES[XFORM]).wait()
-    frames.shared.needs_hierarchy = False
+    frames.shared.needs_hierarchy = frames.shared.has_unapplied_flags = False

@@ -9,13 +9,11 @@ from collections.abc import Iterable, Set
 from typing import Any
 
 import numpy as np
-import warp as wp
 
 from ovrtx_device._core.errors import clean_up_after, run_all
 from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.prim_paths import as_texts
 from ovrtx_device._core.published import HostValues
-from ovrtx_device._core.rows import Rows
 from ovrtx_device.stage._attributes import (
     RESET_XFORM_STACK,
     STRING,
@@ -25,13 +23,12 @@ from ovrtx_device.stage._attributes import (
     semantic_value,
     type_of_new_attribute,
 )
-from ovrtx_device.stage._current_values import current_values
 from ovrtx_device.stage._errors import has_code
 from ovrtx_device.stage._frames import Frames
 from ovrtx_device.stage._ledger import UnsealedWrite
 from ovrtx_device.stage._materials import load_owning_materials, load_targets
 from ovrtx_device.stage._operations import wait_until_idle
-from ovrtx_device.stage._ovstage import has_placement, import_ovstage
+from ovrtx_device.stage._ovstage import import_ovstage
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._shapes import SHAPE_ATTRIBUTES
 from ovrtx_device.stage._tensors import ValueType, describe_host
@@ -81,8 +78,6 @@ class HostWriter:
         if attribute in SHAPE_ATTRIBUTES:
             written = shared.ledgers[attribute].unsealed[prims.path_list].values()
             shared.shapes.note_write(prims.paths, attribute, written and written.sizes)
-        elif attribute == RESET_XFORM_STACK and not has_placement():
-            self._write_transforms_again(prims)
 
     def close(self) -> None:
         selections, self._selections = self._selections, {}
@@ -148,13 +143,6 @@ class HostWriter:
             if not has_code(error, "PRIM_NOT_FOUND"):  # which it says of a prim that exists, once the type fits
                 raise
         return True
-
-    def _write_transforms_again(self, prims: Prims) -> None:
-        """ovstage 0.2 applies a prim's reset flag only at the next write of its transform."""
-        stored = USUAL_TYPES[XFORM]
-        host = current_values(prims, XFORM, stored, Rows(wp.mat44d, len(prims), None), in_world=False)
-        if host.require_filled is None:
-            write_host_values(self._frames, prims, XFORM, host.rows.view(np.float64), stored)
 
     def _try_write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> bool:
         """Write the values, unless they do not fit this type or the stage has another."""

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Set
 from typing import Any
 
 from ovrtx_device.stage._ledger import Ledger
+from ovrtx_device.stage._ovstage import has_placement
 from ovrtx_device.stage._shapes import Shapes
 
 
@@ -43,6 +44,8 @@ class SharedState:
         """Whether the scene may have a render product that has not been checked for ovrtx's settings."""
         self.needs_hierarchy = False
         """Whether world matrices or visibility may be out of date. A write of any transform refreshes them all."""
+        self.has_unapplied_flags = False
+        """ovstage 0.2 applies a reset flag only when the transform of that prim, or of an ancestor, is written."""
 
     def raise_floor(self, ordinal: int) -> None:
         if ordinal > self.floor:
@@ -77,6 +80,7 @@ class SharedState:
             self.needs_hierarchy = True
         elif attribute == "omni:resetXformStack":
             self.flag_writes += 1
+            self.has_unapplied_flags = not has_placement()  # that is, before ovstage 0.3
         elif attribute == "camera":
             self.needs_render_settings = True
 

@@ -217,3 +217,18 @@ def test_a_mock_on_the_class_still_gets_the_applications_calls(scene, stage, moc
     clone = mocker.patch.object(type(stage), "clone_async")
     stage.clone_async("/Env", target_paths=iter(["/Copy"]), ordinal=2)
     clone.assert_called_once_with("/Env", target_paths=["/Copy"], ordinal=2)
+
+
+@pytest.mark.parametrize("by", ["set", "binding", "ovstage"])
+def test_a_reset_flag_takes_effect_in_its_frame_whoever_writes_it(by, scene, stage, device):
+    flag = "omni:resetXformStack"
+    if by == "set":
+        scene.set(BODIES[:1], flag, True)
+    elif by == "binding":
+        write_attribute_from_warp(scene.bind(BODIES[:1], flag, wp.bool), wp.ones(1, wp.bool), device)
+    else:
+        with query_of(stage, BODIES[:1]) as query:
+            stage.write_attribute(query, flag, scene.ordinal, np.ones(1, bool), is_array=False).wait()
+    scene.set(BODIES[1:], "omni:xform", np.eye(4))  # which refreshes only that prim's flag on ovstage 0.2
+    scene.commit()
+    assert worlds(stage, BODIES)[:, 3, 0].tolist() == [0, 100]
