@@ -9,13 +9,14 @@ from pathlib import Path
 import ovstage
 import warp as wp
 
-from benchmarks import calls, checker, frames, loop, stages, tiles
+from benchmarks import calls, checker, frames, loop, poses, stages, tiles
 from benchmarks.harness import Effort, Row
 from ovrtx_device import resolve_device
 
 GROUPS = {
     "loop": loop.loop,
     "poses": stages.poses,
+    "matrices": poses.kernel,
     "points": stages.points,
     "binding": stages.binding,
     "instancer": stages.instancer,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import warp as wp
@@ -17,6 +16,7 @@ from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import RingBinding
 from ovrtx_device._core.rows import Location, Rows
 from ovrtx_device._core.warp_internals import copy_at
+from ovrtx_device.typing import _OvrtxBinding, _Sizes
 
 _MOST_DESCRIPTIONS = 4  # enough for a simulation that rotates its states
 
@@ -62,12 +62,12 @@ class BufferedBinding(RingBinding):
 
     def __init__(
         self,
-        binding: Any,
+        binding: _OvrtxBinding,
         device: wp.Device,
         *,
         count: int | None = None,
-        sizes: Iterable[int] | None = None,
-        dtype: Any = None,
+        sizes: _Sizes | None = None,
+        dtype: type | None = None,
         slots: int = 2,
     ) -> None:
         adapter = adapt(device)

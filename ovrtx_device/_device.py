@@ -10,12 +10,13 @@ from typing import Any
 import warp as wp
 
 from ovrtx_device._core.device import adapt, handle_of, is_warp_device
+from ovrtx_device.typing import DeviceLike
 
 _UUID = re.compile(r"(?:gpu-|mig-)([0-9a-f][0-9a-f-]*)|([0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12})")
 _FORMS = '"cuda", "cuda:1", "cpu", a GPU index, a GPU UUID, or a torch or Warp device'
 
 
-def resolve_device(device: object) -> wp.Device:
+def resolve_device(device: DeviceLike) -> wp.Device:
     """Turn a description of a device into the Warp device. Call it once and keep the result.
 
     Args:

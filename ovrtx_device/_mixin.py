@@ -9,13 +9,19 @@ import warp as wp
 
 from ovrtx_device._core.device import adapt, is_warp_device
 from ovrtx_device._device import is_bare_cuda, resolve_device
+from ovrtx_device.typing import DeviceLike
+
+
+class _NoDeviceError(AttributeError, RuntimeError):
+    """``hasattr``, ``inspect`` and ``create_autospec`` take only an ``AttributeError`` to mean "not there"."""
 
 
 class WarpDeviceMixin:
     """Gives a renderer one Warp device, resolved once. List it before the renderer's base class.
 
-    It has no ``__init__`` and stores only ``_warp_device`` and ``_device``. It never stores a stream. A copy or a
-    pickle of the renderer names its device, as ``"cuda:1"``, and resolves that again.
+    It has no ``__init__``, and never stores a stream. It keeps the device in ``_warp_device``. It also sets ``_device``
+    to the device's name, such as ``"cuda:1"``, as Isaac Lab expects, unless your class keeps something other than a
+    string there, such as a torch or Warp device. A copy or a pickle of the renderer resolves that name again.
 
     Example:
         >>> from types import SimpleNamespace
@@ -29,7 +35,7 @@ class WarpDeviceMixin:
     """
 
     _warp_device: wp.Device | None = None
-    _device: str
+    _device: Any
 
     def create_render_data(self, spec: Any, *args: Any, **kwargs: Any) -> Any:
         """Pin ``spec.device``, then call the next class's method, if there is one, and return its result.
@@ -44,7 +50,7 @@ class WarpDeviceMixin:
         following = getattr(super(), "create_render_data", None)
         return None if following is None else following(spec, *args, **kwargs)
 
-    def pin_device(self, device: object) -> wp.Device:
+    def pin_device(self, device: DeviceLike) -> wp.Device:
         """Resolve ``device`` and keep it. Call this in the constructor if the device is needed that early.
 
         Pinning the same device again changes nothing, and a bare ``"cuda"`` then means the pinned GPU.
@@ -54,8 +60,9 @@ class WarpDeviceMixin:
         """
         pinned = self._warp_device
         if pinned is None:
-            pinned = resolve_device(device)
-            self._warp_device, self._device = pinned, str(pinned)
+            pinned = self._warp_device = resolve_device(device)
+            if isinstance(getattr(self, "_device", None), str | None):
+                self._device = str(pinned)
         elif not (is_bare_cuda(device) and adapt(pinned).is_cuda):
             fix = "A renderer keeps its first device: give every camera that one, or make a second renderer."
             adapt(pinned).require_same(resolve_device(device), "the render data", fix)
@@ -63,13 +70,29 @@ class WarpDeviceMixin:
 
     @property
     def warp_device(self) -> wp.Device:
-        """The pinned device: pass it to every hand-off, allocation and launch."""
-        if self._warp_device is None:
-            raise RuntimeError(
+        """The pinned device: pass it to every hand-off, allocation and launch. Until there is one, this raises.
+
+        A test may assign or patch a stand-in here. Assigning a real device pins it.
+        """
+        device = self.__dict__.get("warp_device", self._warp_device)
+        if device is None:
+            raise _NoDeviceError(
                 f"{type(self).__name__} has no device yet. Call self.pin_device(device) or "
                 "super().create_render_data(spec) first, with WarpDeviceMixin listed before the other base classes."
             )
-        return self._warp_device
+        return device
+
+    @warp_device.setter
+    def warp_device(self, device: wp.Device) -> None:
+        if is_warp_device(device) or isinstance(device, str):
+            self.pin_device(device)
+            del self.warp_device
+        else:
+            self.__dict__["warp_device"] = device
+
+    @warp_device.deleter
+    def warp_device(self) -> None:
+        self.__dict__.pop("warp_device", None)
 
     @property
     def device_ids(self) -> list[int]:
@@ -89,12 +112,13 @@ class WarpDeviceMixin:
         attributes = state[0] if has_slots else state  # type: ignore[index]
         if not isinstance(attributes, dict) or not is_warp_device(attributes.get("_warp_device")):
             return reduced
-        others = {name: value for name, value in attributes.items() if name != "_warp_device"}
+        names = [name for name, value in attributes.items() if value is self._warp_device]
+        others = {name: value for name, value in attributes.items() if name not in names}
         state = (others, state[1]) if has_slots else others  # type: ignore[index]
-        return _make_pinned, (*reduced[:2], str(self._warp_device)), state, *reduced[3:]
+        return _make_pinned, (*reduced[:2], str(self._warp_device), *names), state, *reduced[3:]
 
 
-def _make_pinned(make: Callable[..., Any], arguments: tuple[Any, ...], device: str) -> Any:
+def _make_pinned(make: Callable[..., Any], arguments: tuple[Any, ...], device: str, *names: str) -> Any:
     renderer = make(*arguments)
-    vars(renderer)["_warp_device"] = resolve_device(device)
+    vars(renderer).update(dict.fromkeys(["_warp_device", *names], resolve_device(device)))
     return renderer

@@ -6,36 +6,54 @@ from typing import Any
 
 import warp as wp
 
-from ovrtx_device._core import pose_kernel
 from ovrtx_device._core.arrays import import_tensor
 from ovrtx_device._core.device import adapt
-from ovrtx_device._core.launches import launch_recorded
-from ovrtx_device._core.torch_order import make_torch_wait, note_write, wait_for_torch
+from ovrtx_device._core.launches import launch_prepared
+from ovrtx_device._core.mocks import is_mock
+from ovrtx_device._core.pose_arguments import ORIENTATIONS, POSES, POSITIONS, PoseLaunch, PoseOptions, options_for
+from ovrtx_device._core.torch_order import note_write
+from ovrtx_device.typing import SupportsDLPack, _Poses, _QuaternionOrder
 
 
-def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any = None) -> None:
-    """Fill ``out[i]`` with the USD matrix that scales by ``scales[i]`` and then applies ``poses[indices[i]]``.
+def poses_to_matrices(
+    poses: _Poses,
+    out: SupportsDLPack,
+    *,
+    scales: SupportsDLPack | None = None,
+    indices: SupportsDLPack | None = None,
+    quaternion_order: _QuaternionOrder = "xyzw",
+    origins: SupportsDLPack | None = None,
+    offsets: SupportsDLPack | None = None,
+) -> None:
+    """Fill ``out[i]`` with the USD matrix of ``scales[i]``, ``offsets[i]``, ``poses[indices[i]]`` and ``origins[i]``.
+
+    A point is scaled first, and moved by the origin last. Each argument may have any leading shape, such as
+    ``(worlds, bodies)``, which is counted in row-major order, and may be a strided view. Floats have 32 or 64 bits.
 
     It is one kernel, in double precision, on the device of ``out`` and its current stream, in program order with torch.
-    It does not block, and can be captured. Every argument is a Warp array or a DLPack tensor on that device: keep any
+    It does not block, and can be captured. Every array is a Warp array or a DLPack tensor on that device: keep any
     that is not torch's alive until it is done.
 
     The matrices are as local or as global as the poses. USD applies ``omni:xform`` inside the prim's parent, so give
     world poses to ``StageWriter.bind_poses``, or set ``omni:resetXformStack`` on the prims.
 
     Args:
-        poses: ``wp.transform`` values, ``(N, 7)`` floats, or a pair of ``(N, 3)`` positions and ``(N, 4)``
-            orientations. Quaternions are x, y, z, w, and need not have unit length. Single or double precision.
-        out: ``wp.mat44d`` values or ``(M, 4, 4)`` doubles, such as the array of a mapped ``omni:xform``.
-        scales: ``(M,)`` or ``(M, 3)`` floats, which may be negative. By default 1.
-        indices: ``(M,)`` integers of 32 or 64 bits. By default, ``i`` itself. -1 means "no body", and leaves that
-            matrix as it is. So does any other index that no pose has, and once the kernel has run, the next commit or
-            hand-off on the device raises an ``IndexError`` for it.
+        poses: ``wp.transform`` values, rows of 7 floats, or a pair of positions and orientations. Orientations are
+            quaternions of any length, or 3 by 3 rotation matrices that turn column vectors, as Warp's and MuJoCo's do.
+        out: ``wp.mat44d`` values or 4 by 4 doubles, such as the array of a mapped ``omni:xform``.
+        scales: One float or three for each matrix, which may be negative. By default 1.
+        indices: An integer of 32 or 64 bits for each matrix. By default, ``i`` itself. -1 means "no body", and leaves
+            that matrix as it is. So does any other index that no pose has, and once the kernel has run, the next commit
+            or hand-off on the device raises an ``IndexError`` for it.
+        quaternion_order: ``"wxyz"`` if the quaternions of ``poses`` and ``offsets`` have w first. MuJoCo Warp's do,
+            although their type is ``wp.quat``.
+        origins: A position for each matrix, which is added to its pose: for worlds that all lie at the origin.
+        offsets: A fixed pose for each matrix, as 7 floats, in the frame of its pose: a sensor's mount, for example.
 
     Raises:
         DeviceMismatchError: An argument is not on the device of ``out``.
         TypeError: An argument is not an array of the right type.
-        ValueError: The lengths do not agree.
+        ValueError: The lengths do not agree, or ``quaternion_order`` is unknown.
 
     Example:
         >>> import warp as wp
@@ -46,28 +64,32 @@ def poses_to_matrices(poses: Any, out: Any, *, scales: Any = None, indices: Any 
         >>> xforms.numpy()[0, 3].tolist()
         [1.0, 2.0, 3.0, 1.0]
     """
-    optional = {"scales": scales, "indices": indices}
-    launch_poses(poses, out, {name: array for name, array in optional.items() if array is not None})
+    optional = {"scales": scales, "indices": indices, "origins": origins, "offsets": offsets}
+    launch_poses(poses, out, optional, options_for(quaternion_order))
 
 
-def launch_poses(poses: Any, out: Any, optional: dict[str, Any]) -> None:
-    """``poses_to_matrices``, with its optional arrays by name.
+def pose_arrays(poses: Any) -> dict[str, Any]:
+    """The one array or the two that ``poses`` is, by the names that errors use."""
+    is_pair = isinstance(poses, list | tuple) and len(poses) == 2
+    return {POSITIONS: poses[0], ORIENTATIONS: poses[1]} if is_pair else {POSES: poses}
 
-    In place of ``scales`` there may be ``stretches``, which keep shear: a 3 by 3 matrix for each output, as a row of 9.
-    """
-    target = import_tensor(out, None, None, "out", writable=True)
-    adapter = adapt(target.device)
-    if isinstance(poses, list | tuple) and len(poses) == 2:
-        arrays = {"the positions": poses[0], "the orientations": poses[1], "out": target}
-    else:
-        arrays = {"the poses": poses, "out": target}
-    arrays |= optional
-    key: tuple[object, ...] = ()
+
+def launch_poses(poses: Any, out: Any, optional: dict[str, Any], options: PoseOptions) -> None:
+    """``poses_to_matrices``, with its optional arrays by name, or ``None`` for those that are absent."""
+    if is_mock(out):  # a mocked hand-off has no memory to fill
+        return
+    target = out if type(out) is wp.array else import_tensor(out, None, ..., "out", writable=True)
+    device, arrays = target.device, pose_arrays(poses)
+    adapter, arrays["out"] = adapt(device), target
+    for what, array in optional.items():
+        if array is not None:
+            arrays[what] = array
+    key: tuple[object, ...] = (options,)
+    addresses = []
     for what, array in arrays.items():
-        if type(array) is not wp.array or array.device is not target.device:
-            array = arrays[what] = import_tensor(array, adapter, None, what)
-        key += (what, array.ptr, array.shape, array.strides, array.dtype)
-    torch_stream = wait_for_torch(adapter)
-    launch_recorded(adapter, key, lambda owning: pose_kernel.record(adapter, arrays, owning))
-    make_torch_wait(adapter, torch_stream)
+        if type(array) is not wp.array or array.device is not device:
+            array = arrays[what] = import_tensor(array, adapter, ..., what)
+        key += (what, array.shape, array.strides, array.dtype)
+        addresses.append(array.ptr or 0)
+    launch_prepared(adapter, key, addresses, lambda owning: PoseLaunch(adapter, arrays, options, owning))
     note_write(adapter, out)

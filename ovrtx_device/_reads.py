@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Generator, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, overload
 
 import warp as wp
 
@@ -13,8 +14,10 @@ from ovrtx_device._core.arrays import Lease, element, import_tensor, require_32_
 from ovrtx_device._core.device import adapt, handle_of
 from ovrtx_device._core.errors import clean_up_after, require_method, run_all
 from ovrtx_device._core.interrupts import with_block
+from ovrtx_device._core.mocks import mapping_in
 from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, rejoin_torch
 from ovrtx_device._core.warp_internals import owner_of
+from ovrtx_device.typing import RenderVar
 
 _DRAWN_ELSEWHERE = (
     "Author `uint[] deviceIds` on the RenderProduct from self.device_ids before the scene is loaded, "
@@ -22,11 +25,33 @@ _DRAWN_ELSEWHERE = (
 )
 
 
+@overload
+def map_render_var_for_warp_reads(
+    render_var: RenderVar,
+    device: wp.Device,
+    dtype: type | None = None,
+    *,
+    tensor: str | None = None,
+    host_wait: bool | None = None,
+) -> AbstractContextManager[wp.array, None]: ...
+
+
+@overload
+def map_render_var_for_warp_reads(
+    render_var: RenderVar,
+    device: wp.Device,
+    dtype: type | None = None,
+    *,
+    tensor: Sequence[str],
+    host_wait: bool | None = None,
+) -> AbstractContextManager[tuple[wp.array, ...], None]: ...
+
+
 @with_block
 def map_render_var_for_warp_reads(
-    render_var: Any,
+    render_var: RenderVar,
     device: wp.Device,
-    dtype: Any = None,
+    dtype: type | None = None,
     *,
     tensor: str | Sequence[str] | None = None,
     host_wait: bool | None = None,
@@ -73,6 +98,7 @@ def map_render_var_for_warp_reads(
             mapped = render_var.map(device=ovrtx_api.memory_kind(cuda=True), sync_stream=sync_stream)
 
     # ovrtx's mapping enters as itself. Stand-ins may instead have no `with`, or enter as something with no unmap.
+    mapping_in(mapped)
     mapping = mapped.__enter__() if hasattr(mapped, "__enter__") else mapped
     arrays: list[wp.array] = []
 
@@ -89,7 +115,9 @@ def map_render_var_for_warp_reads(
         if host_wait and entered is not None:
             mapping.wait()
         for source in _select(mapping, tensor):
-            arrays.append(import_tensor(source, adapter, dtype, "the render output", _DRAWN_ELSEWHERE))
+            arrays.append(
+                import_tensor(source, adapter, dtype, "the render output", _DRAWN_ELSEWHERE, may_be_mock=True)
+            )
             require_32_bit_strides(arrays[-1], "the render output")
         join_torch(adapter, torch_stream)
         yield arrays[0] if tensor is None or isinstance(tensor, str) else tuple(arrays)

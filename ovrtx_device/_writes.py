@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,12 @@ from ovrtx_device._core.device import DeviceAdapter, adapt, handle_of
 from ovrtx_device._core.errors import clean_up_after, require_method
 from ovrtx_device._core.interrupts import with_block
 from ovrtx_device._core.lifetimes import keep_alive_until_done
+from ovrtx_device._core.mocks import mapping_in
 from ovrtx_device._core.published import Published, published_through
 from ovrtx_device._core.ring_binding import RingBinding, ring_of
 from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, make_torch_wait, rejoin_torch, wait_for_torch
 from ovrtx_device._core.warp_internals import has_open_capture
+from ovrtx_device.typing import AttributeBinding, SupportsDLPack
 
 _A_BINDING = "an ovrtx binding, a BufferedBinding or the result of StageWriter.bind"
 _MAPPED_ELSEWHERE = "Create the renderer with renderer_config(self.warp_device), which sets active_cuda_gpus."
@@ -25,7 +27,7 @@ _MAPPED_ELSEWHERE = "Create the renderer with renderer_config(self.warp_device),
 
 @with_block
 def map_attribute_for_warp_writes(
-    binding: Any, device: wp.Device, dtype: Any = None
+    binding: AttributeBinding, device: wp.Device, dtype: type | None = None
 ) -> Generator[wp.array, None, None]:
     """Yield an attribute's current values as an array on ``device``, and publish the array when the block ends.
 
@@ -72,7 +74,7 @@ def map_attribute_for_warp_writes(
         return
 
     # Every unmap commits, so all that can be checked is checked before there is a mapping.
-    require_method(binding, "map", _A_BINDING)
+    map_binding = require_method(binding, "map", _A_BINDING)
     if ovrtx_api.is_array(binding):
         raise TypeError(
             "ovrtx cannot map an array attribute. Wrap the binding in BufferedBinding(binding, device, sizes=...), "
@@ -82,10 +84,10 @@ def map_attribute_for_warp_writes(
         ovrtx_api.require_fits(binding, dtype)
     published = published_through(binding, adapter)
     if entered is None:
-        mapping = binding.map(device=ovrtx_api.memory_kind(cuda=False))
+        mapping = map_binding(device=ovrtx_api.memory_kind(cuda=False))
     else:
-        mapping = binding.map(device=ovrtx_api.memory_kind(cuda=True), device_id=device.ordinal)
-    array = None
+        mapping = map_binding(device=ovrtx_api.memory_kind(cuda=True), device_id=device.ordinal)
+    mapping, array = mapping_in(mapping), None
 
     def end(has_raised: bool) -> None:
         try:
@@ -102,7 +104,9 @@ def map_attribute_for_warp_writes(
             ovrtx_api.unmap(mapping, adapter)
 
     try:
-        array = import_tensor(mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True)
+        array = import_tensor(
+            mapping.tensor, adapter, dtype, "the mapped attribute", _MAPPED_ELSEWHERE, writable=True, may_be_mock=True
+        )
         if published is not None and _is_contiguous_array(array):  # ovrtx leaves a new mapping's contents undefined
             published.follow(adapter)
             published.restore(adapter, array)
@@ -124,7 +128,9 @@ def _address_and_size(array: wp.array) -> tuple[int, int]:
     return array.ptr or 0, array.size * size_of(array.dtype)
 
 
-def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wait: bool = True) -> None:
+def write_attribute_from_warp(
+    binding: AttributeBinding, data: SupportsDLPack | Sequence[SupportsDLPack], device: wp.Device, *, wait: bool = True
+) -> None:
     """Publish arrays that you own, on ``device``, behind Warp's and torch's current streams.
 
     When this returns you may drop the arrays, or refill them on either stream or on one ordered behind it. They stay
@@ -167,7 +173,7 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
         (ring.write_in_place if wait else ring.write_copy)(data, adapter, stream)
         return
 
-    require_method(binding, "write", _A_BINDING)
+    write = require_method(binding, "write", _A_BINDING)
     if not wait:
         raise TypeError("wait=False needs a buffer to copy into. Wrap the binding in a BufferedBinding.")
     data = ovrtx_api.checked_for_write(binding, data, adapter)
@@ -175,7 +181,7 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
     published = published_through(binding, adapter)
     try:
         with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
-            binding.write(data, **ovrtx_api.write_options(handle_of(stream)))
+            write(data, **ovrtx_api.write_options(handle_of(stream)))
         if published is not None:
             _keep_written(adapter, published, data)
     finally:
@@ -185,8 +191,10 @@ def write_attribute_from_warp(binding: Any, data: Any, device: wp.Device, *, wai
 
 def _keep_written(adapter: DeviceAdapter, published: Published, data: Any) -> None:
     is_array = isinstance(data, list)
-    arrays = [import_tensor(item, adapter, None, "the data") for item in (data if is_array else [data])]
+    arrays = [
+        import_tensor(item, adapter, None, "the data", may_be_mock=True) for item in (data if is_array else [data])
+    ]
     published.follow(adapter)
-    if all(isinstance(array, wp.array) for array in arrays):
+    if all(issubclass(type(array), wp.array) for array in arrays):
         sizes = np.array([len(array) for array in arrays], np.int64) if is_array else None
         published.keep_copy(adapter, [_address_and_size(array) for array in arrays], sizes)

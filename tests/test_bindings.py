@@ -62,8 +62,8 @@ def test_a_wrong_dtype_is_refused_before_a_mapping_can_commit_rubbish(dtype, xfo
 @pytest.mark.parametrize(
     ("make", "error", "said"),
     [
-        (lambda: wp.zeros(3, wp.mat44f), TypeError, "found float32"),
-        (lambda: wp.zeros(3, wp.vec3d), TypeError, "found float64"),
+        (lambda: wp.zeros(3, wp.mat44f), TypeError, "found mat44f"),
+        (lambda: wp.zeros(3, wp.vec3d), TypeError, "found vec3d"),
         (lambda: wp.zeros(6, wp.mat44d)[::2], ValueError, "contiguous"),
         (lambda: [wp.zeros(1, wp.mat44d)] * 3, TypeError, "one array"),
         (lambda: None, TypeError, "found NoneType"),

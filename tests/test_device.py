@@ -112,14 +112,12 @@ def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(simulated):
 
 
 @pytest.mark.parametrize("name", ["warp_device", "active_cuda_gpus", "device_ids"])
-def test_the_properties_need_a_pin_and_are_read_only(name):
+def test_the_properties_need_a_pin(name):
     renderer = WarpDeviceMixin()
     with pytest.raises(ValueError, match="no device"):
         renderer.pin_device("cuda:99")
     with pytest.raises(RuntimeError, match="pin_device"):
         getattr(renderer, name)
-    with pytest.raises(AttributeError):
-        setattr(renderer, name, "cpu")
 
 
 def test_a_device_where_the_spec_belongs():

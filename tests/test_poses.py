@@ -145,11 +145,9 @@ def test_torch_tensors(device):
         (lambda: {"poses": wp.zeros(3, wp.transform)}, ValueError, "2 matrices of out, found 3"),
         (lambda: {"poses": wp.zeros((2, 6))}, TypeError, "rows of 7"),
         (lambda: {"poses": (wp.zeros(2, wp.vec3f), wp.zeros(1, wp.quatf))}, ValueError, "one for each position"),
-        (lambda: {"poses": (wp.zeros(2, wp.vec3f), wp.zeros(2, wp.quatd))}, TypeError, "the orientations"),
         (lambda: {"poses": wp.array(ptr=64, dtype=wp.transform, shape=2, strides=(2**31,))}, ValueError, "2 GiB"),
         (lambda: {"out": wp.array(ptr=64, dtype=wp.mat44d, shape=2, strides=(2**31,))}, ValueError, "2 GiB"),
         (lambda: {"out": wp.zeros(2, wp.mat44f)}, TypeError, "mat44d"),
-        (lambda: {"out": wp.zeros((2, 2), wp.mat44d)}, ValueError, "Flatten"),
         (lambda: {"scales": wp.zeros(1)}, ValueError, "scales to have 2 rows"),
         (lambda: {"scales": [1.0, 2.0]}, TypeError, "found list"),
         (lambda: {"indices": wp.zeros(2)}, TypeError, "int32"),
@@ -173,4 +171,4 @@ def test_a_captured_launch_gives_the_graph_its_arrays(device, mocker):
     launch = mocker.spy(wp, "launch")
     with wp.ScopedCapture(device):
         poses_to_matrices(poses, out)
-    assert owner_of(launch.call_args.args[2][0])["the poses"] is poses
+    assert owner_of(launch.call_args.args[2][0]) is poses

@@ -9,7 +9,7 @@ import ctypes
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,14 +18,19 @@ import warp as wp
 
 from ovrtx_device._core.device import DeviceAdapter, adapt, handle_of
 from ovrtx_device._core.dlpack_types import CPU, CUDA, MANAGED, PINNED
+from ovrtx_device._core.mocks import import_stand_in, is_mock
 from ovrtx_device._core.torch_order import is_tensor
 from ovrtx_device._core.warp_internals import copy_at, has_open_capture, scalar_type_of, set_owner, shape_of
+
+Axis = tuple[int, int]
+"""A length, and a stride in bytes."""
 
 # (DLPack type code, bits)
 SCALARS: dict[tuple[int, int], Any] = {
     **{(0, bits): getattr(wp, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{(1, bits): getattr(wp, f"uint{bits}") for bits in (8, 16, 32, 64)},
     **{(2, bits): getattr(wp, f"float{bits}") for bits in (16, 32, 64)},
+    (4, 16): wp.bfloat16,
     (6, 8): wp.bool,
 }
 _PYTHON_SCALARS = {float: wp.float32, int: wp.int32, bool: wp.bool}
@@ -35,7 +40,6 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _bytes_at = (ctypes.c_char * 512).from_address  # reads nothing until it is unpacked
-_WARPS_IMPORT = wp.from_dlpack
 
 
 class Lease:
@@ -57,20 +61,30 @@ class Lease:
 
 
 def import_tensor(
-    source: Any, adapter: DeviceAdapter | None, dtype: Any, what: str, fix: str | None = None, *, writable: bool = False
+    source: Any,
+    adapter: DeviceAdapter | None,
+    dtype: Any,
+    what: str,
+    fix: str | None = None,
+    *,
+    writable: bool = False,
+    may_be_mock: bool = False,
 ) -> wp.array:
     """View ``source`` as a Warp array of ``dtype`` (``None``: as it is), checked to be on any ``adapter``'s device.
 
+    A ``dtype`` of ``...`` is like ``None``, but merges leading axes if there are more than a Warp array can have.
+
     Never copies or blocks. The tensor's producer is asked to order its own work before Warp's current stream, unless
     it is torch, whose stream the caller joins. The result's ``strides`` are the true ones, even if they are too long
-    for a kernel: see ``require_32_bit_strides``.
+    for a kernel: see ``require_32_bit_strides``. Pass ``may_be_mock`` only if the result's memory is not needed.
     """
-    if isinstance(source, wp.array):
+    if issubclass(type(source), wp.array):  # isinstance would believe MagicMock(spec=wp.array)
         if adapter is not None and source.device is not adapter.device:
             adapter.require_same(source.device, what, fix)
-        return source if dtype is None or dtype is source.dtype else view_as(source, dtype, what)
-    if not hasattr(source, "__dlpack__"):
-        return _import_stand_in(source, adapter, dtype, what, fix)
+        return source if dtype is None or dtype is source.dtype or dtype is ... else view_as(source, dtype, what)
+    if not hasattr(source, "__dlpack__") or is_mock(source):
+        stand_in = import_stand_in(source, dtype, what, may_stay=may_be_mock)
+        return import_tensor(stand_in, adapter, dtype, what, fix) if type(stand_in) is wp.array else stand_in
 
     kind, index = source.__dlpack_device__()
     found = _adapter_at(kind, index, adapter, what)
@@ -97,6 +111,11 @@ def import_tensor(
     templates = found.array_templates  # from frame to frame only the address changes
     template = templates.get((kind, layout))
     if template is None:
+        if (code, bits) not in SCALARS:
+            held = getattr(source, "dtype", f"DLPack type code {code} with {bits} bits")
+            raise TypeError(
+                f"Expected {what} to hold integers, floats or booleans that Warp has, found {held}. Convert it."
+            )
         dtype, shape, strides = _as_array(*layout, what)
         if len(templates) >= _MOST_TEMPLATES:
             templates.clear()
@@ -106,23 +125,13 @@ def import_tensor(
     return copy_at(template, data + offset, lease)
 
 
-def _import_stand_in(source: Any, adapter: DeviceAdapter | None, dtype: Any, what: str, fix: str | None) -> wp.array:
-    """What is no tensor at all can only be a test's stand-in for one, if that test has replaced ``wp.from_dlpack``."""
-    if wp.from_dlpack is _WARPS_IMPORT:
-        raise TypeError(
-            f"Expected {what} as a Warp array or a DLPack tensor (torch, NumPy, CuPy), found {type(source).__name__}."
-        )
-    patched = wp.from_dlpack(source) if dtype is None else wp.from_dlpack(source, dtype=dtype)
-    return import_tensor(patched, adapter, dtype, what, fix) if isinstance(patched, wp.array) else patched
-
-
 def is_read_only(source: object) -> bool:
     return isinstance(source, np.ndarray) and not source.flags.writeable
 
 
 def view_as(array: wp.array, dtype: Any, what: str) -> wp.array:
     """The same scalars of ``array``, grouped as ``dtype``. Never reinterprets bits."""
-    return view_of(array, *_group(*scalar_layout(array), dtype, what))
+    return view_of(array, *_group(*scalar_layout(array), dtype, what, array.dtype))
 
 
 def view_of(
@@ -177,7 +186,10 @@ def size_of(dtype: Any) -> int:
     return int(wp.types.type_size_in_bytes(_PYTHON_SCALARS.get(dtype, dtype)))
 
 
+@functools.cache
 def name_of(dtype: Any) -> str:
+    if getattr(dtype, "__name__", "").startswith("spatial_"):  # which type_repr spells out as a plain vector or matrix
+        return str(dtype.__name__)
     return str(wp.types.type_repr(dtype)).removeprefix(f"{wp.bool.__module__}.")  # which it puts before bool
 
 
@@ -187,6 +199,17 @@ def same_scalar(one: Any, other: Any) -> bool:
 
 def packed_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
     return tuple(size * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def merge_axes(axes: Iterable[Axis]) -> list[Axis]:
+    """The fewest axes that reach the same addresses in the same order."""
+    merged: list[Axis] = []
+    for length, stride in axes:
+        if merged and (merged[-1][1] == length * stride or not length * merged[-1][0]):
+            merged[-1] = (merged[-1][0] * length, stride)
+        elif length != 1:
+            merged.append((length, stride))
+    return merged
 
 
 def require_contiguous(array: wp.array, what: str) -> None:
@@ -239,30 +262,33 @@ def _integers(address: int, count: int) -> tuple[int, ...]:
 def _as_array(
     code: int, bits: int, lanes: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: Any, what: str
 ) -> tuple[Any, tuple[int, ...], tuple[int, ...] | None]:
-    scalar = SCALARS.get((code, bits))
-    if scalar is None:
-        raise TypeError(
-            f"Expected {what} to hold integers, floats or booleans, found DLPack type code {code} with {bits} bits."
-        )
+    scalar = SCALARS[code, bits]
     size = bits // 8
     strides = packed_strides(shape, size * lanes) if strides is None else tuple(s * size * lanes for s in strides)
     if lanes > 1:
         shape, strides = (*shape, lanes), (*strides, size)
-    return _group(scalar, shape, strides, scalar if dtype is None else dtype, what)
+    if dtype is ... and len(shape) > 4:
+        axes = list(zip(shape, strides, strict=True))
+        shape, strides = zip(*merge_axes(axes[:-2]), *axes[-2:], strict=True)
+    return _group(scalar, shape, strides, scalar if dtype in (None, ...) else dtype, what, scalar)
 
 
 @functools.lru_cache(256)
 def _group(
-    scalar: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, what: str
+    scalar: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, what: str, held: Any
 ) -> tuple[Any, tuple[int, ...], tuple[int, ...] | None]:
-    """Fold the last axes of a scalar tensor into ``dtype``. Strides come back as ``None`` if they are packed."""
+    """Fold the last axes of a scalar tensor into ``dtype``. Strides come back as ``None`` if they are packed.
+
+    ``held`` is the caller's own dtype, which errors name.
+    """
     wanted, inner = element(dtype)
     outer = len(shape) - len(inner)
     if inner and shape[max(outer, 0) :] != inner:
         outer = 1 if shape[1:] == (math.prod(inner),) else -1  # (N, 16) is N matrices as well
     if not same_scalar(scalar, wanted) or outer < 0:
+        found = f"{name_of(held)} with shape {shape[: len(shape) - len(element(held)[1])]}"
         raise TypeError(
-            f"Expected {what} to hold {name_of(dtype)}, found {name_of(scalar)} with shape {shape}. "
+            f"Expected {what} to hold {name_of(dtype)}, found {found}. "
             "Use a dtype with the same scalars and the same last axes, or convert the data."
         )
     if 0 not in shape and not _is_packed(shape[outer:], strides[outer:], size_of(scalar)):

@@ -35,7 +35,7 @@ class DeviceAdapter:
         self.is_released = False
         """Whether the device is gone, so that there is nothing left to wait for."""
         self.array_templates: dict[object, wp.array] = {}
-        self.recorded_launches: dict[object, wp.Launch | None] = {}
+        self.recorded_launches: dict[object, Any] = {}
         self.torch_streams: dict[int, wp.Stream] = {}
         self.tensors_written: list[Any] | None = None
         """During one of our captures, the torch tensors that our calls have written."""

@@ -1,10 +1,11 @@
-"""DLPack's device types, and its description of a scalar type to and from NumPy's."""
+"""DLPack's device types, and scalar types between DLPack, Warp and NumPy."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import numpy as np
+import warp as wp
 
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 
@@ -21,3 +22,10 @@ def scalar_of(dl_data_type: Any) -> np.dtype[Any]:
 def code_and_bits(scalar: np.dtype[Any]) -> tuple[int, int]:
     """The first two fields of the ``DLDataType`` for ``scalar``."""
     return _CODES[scalar.kind], 8 * scalar.itemsize
+
+
+def numpy_type(scalar: Any) -> Any:
+    """The NumPy type that holds the values of a Warp scalar type. For bfloat16, Warp would name that of its bits."""
+    if scalar is wp.bfloat16:
+        raise TypeError("NumPy has no bfloat16, so these values cannot be read on the host. Convert them to float32.")
+    return wp.dtype_to_numpy(scalar)

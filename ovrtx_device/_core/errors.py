@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable
 from types import FrameType
+from typing import Any
 
 
 class DeviceMismatchError(ValueError):
@@ -27,11 +28,12 @@ def warn_caller(message: str, category: type[Warning] = RuntimeWarning, *, packa
     warnings.warn(message, category, stacklevel=level)
 
 
-def require_method(thing: object, method: str, wanted: str) -> None:
+def require_method(thing: object, method: str, wanted: str) -> Any:
     if not hasattr(thing, method):
         raise TypeError(
             f"Expected {wanted} as the first argument, found {type(thing).__name__}, which has no {method}()."
         )
+    return getattr(thing, method)
 
 
 def clean_up_after(error: BaseException, *steps: Callable[[], object]) -> None:

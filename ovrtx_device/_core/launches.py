@@ -1,31 +1,37 @@
-"""Launching a kernel that was prepared earlier, since preparing one takes the host longer than most take the GPU."""
+"""Launching kernels that were prepared earlier, since preparing one takes the host longer than most take the GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-
-import warp as wp
+from typing import Protocol
 
 from ovrtx_device._core.device import DeviceAdapter
+from ovrtx_device._core.torch_order import make_torch_wait, wait_for_torch
 from ovrtx_device._core.warp_internals import has_open_capture
 
 _MOST_LAUNCHES = 256
 
 
-def launch_recorded(adapter: DeviceAdapter, key: object, record: Callable[[bool], wp.Launch | None]) -> None:
-    """Launch, on the current stream, what ``record`` gave for this ``key``. ``None`` stands for no work.
+class Prepared(Protocol):
+    def launch(self, addresses: list[int]) -> None:
+        """Run on arrays that have the layouts that this was prepared for, and lie at these addresses."""
 
-    ``record`` is told whether its launch may keep its arrays alive. One that is remembered must not, or it would keep
+
+def launch_prepared(
+    adapter: DeviceAdapter, key: object, addresses: list[int], prepare: Callable[[bool], Prepared]
+) -> None:
+    """Launch what ``prepare`` gave for the layouts in ``key``, on the current stream and in program order with torch.
+
+    ``prepare`` is told whether its launch may keep its arrays alive. One that is remembered must not, or it would keep
     a render output mapped. One that is captured must, because the graph may want to know them.
     """
-    if has_open_capture(adapter.device):
-        launch = record(True)
-    else:
-        launches = adapter.recorded_launches
-        launch = launches.get(key)
-        if launch is None:
-            if len(launches) >= _MOST_LAUNCHES:
-                launches.clear()
-            launch = launches[key] = record(False)
-    if launch is not None:
-        launch.launch()
+    kept, is_capturing = adapter.recorded_launches, has_open_capture(adapter.device)
+    # It is taken out while it is in use, so that no other thread can point it elsewhere.
+    prepared = (None if is_capturing else kept.pop(key, None)) or prepare(is_capturing)
+    torch_stream = wait_for_torch(adapter)
+    prepared.launch(addresses)
+    make_torch_wait(adapter, torch_stream)
+    if not is_capturing:
+        if len(kept) >= _MOST_LAUNCHES:
+            kept.clear()
+        kept[key] = prepared

@@ -120,8 +120,8 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
     expected = declared_type(binding)
     for index, item in enumerate(items):
         what = f"array {index} of the data" if listed else "the data"
-        array = import_tensor(item, adapter, None, what)
-        if not isinstance(array, wp.array):
+        array = import_tensor(item, adapter, None, what, may_be_mock=True)
+        if not issubclass(type(array), wp.array):
             continue
         require_contiguous(array, what)
         scalar, (length, *shape), _ = scalar_layout(array)
@@ -129,7 +129,7 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
         if scalar is not expected[0] or math.prod(shape) != math.prod(expected[1]):
             raise TypeError(
                 f"Expected {what} to hold {name_of(expected[0])} values of shape {expected[1]}, found "
-                f"{name_of(scalar)} values of shape {tuple(shape)}. Convert it, or bind the attribute with the type "
+                f"{name_of(array.dtype)} in shape {array.shape}. Convert it, or bind the attribute with the type "
                 "that you write."
             )
         if array is item:

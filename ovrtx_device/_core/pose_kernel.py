@@ -1,148 +1,139 @@
-"""The one kernel from poses to matrices, and the checks of its arguments."""
+"""The one kernel from poses to matrices.
 
-# mypy: disable-error-code="untyped-decorator, empty-body"
+Each argument is a *table*: its first three axes count the rows in row-major order, and its last has a row's numbers.
+The first two have length 1 unless strides keep them apart.
+"""
 
-import ctypes
-import itertools
-from typing import Any
+# mypy: disable-error-code="untyped-decorator, empty-body, valid-type, index, attr-defined"
+
+import functools
+from typing import Any, NamedTuple
 
 import warp as wp
 
-from ovrtx_device._core.arrays import name_of, require_32_bit_strides, scalar_layout, size_of, view_as
-from ovrtx_device._core.device import DeviceAdapter
-from ovrtx_device._core.warp_internals import new_pinned_integer, set_owner
+# The kernel's arrays, in order.
+TABLES = (
+    "positions",
+    "orientations",
+    "y_axes",
+    "z_axes",
+    "scales",
+    "scale_rows",
+    "origins",
+    "offsets",
+    "indices",
+    "out",
+)
 
-wp.set_module_options({"enable_backward": False})
 
-_FLOATS = (wp.float32, wp.float64)
-_INTEGERS = (wp.int32, wp.uint32, wp.int64, wp.uint64)
+class Variant(NamedTuple):
+    """What a kernel is compiled for. ``scalars`` and ``widths`` follow ``TABLES``, and an unused table has width 0."""
+
+    scalars: tuple[Any, ...]
+    widths: tuple[int, ...]
+    is_flat: bool  # whether the first two axes of every table have length 1
+    is_w_first: bool
 
 
 @wp.func_native("*reinterpret_cast<volatile long long*>(address) = value;")
 def _report(address: wp.uint64, value: wp.int64) -> None: ...
 
 
-@wp.kernel
-def _poses_to_matrices(
-    positions: wp.array2d[Any],
-    orientations: wp.array2d[Any],
-    scales: wp.array2d[Any],  # no columns for none, one for all axes, or nine for a matrix with shear
-    indices: wp.array2d[wp.int32],  # no columns for none, or two for the halves of 64 bits
-    bad_index: wp.uint64,  # the address of DeviceAdapter.bad_index
-    out: wp.array[wp.mat44d],
-) -> None:
-    i = wp.tid()
-    index = wp.int64(i)
-    if indices.shape[1] == 1:
-        index = wp.int64(indices[i, 0])
-    if indices.shape[1] == 2:
-        index = (wp.int64(indices[i, 1]) << wp.int64(32)) | wp.int64(wp.uint32(indices[i, 0]))
-    if index < wp.int64(0) or index >= wp.int64(positions.shape[0]):
-        if index != wp.int64(-1):
-            _report(bad_index, index + wp.int64(1))
-        return
-    pose = int(index)
+@wp.func
+def _flat_place(table: Any, row: int) -> wp.vec3i:
+    return wp.vec3i(0, 0, row)
 
-    rotation = wp.quatd()
-    for axis in range(4):
-        rotation[axis] = wp.float64(orientations[pose, axis])
+
+@wp.func
+def _strided_place(table: Any, row: int) -> wp.vec3i:
+    if row < table.shape[2]:
+        return wp.vec3i(0, 0, row)
+    outer = row // table.shape[2]
+    return wp.vec3i(outer // table.shape[1], outer % table.shape[1], row % table.shape[2])
+
+
+@wp.func
+def _number(table: wp.array4d[Any], place: wp.vec3i, column: int) -> wp.float64:
+    return wp.float64(table[place[0], place[1], place[2], column])
+
+
+@wp.func
+def _vector(table: wp.array4d[Any], place: wp.vec3i, first: int) -> wp.vec3d:
+    return wp.vec3d(_number(table, place, first), _number(table, place, first + 1), _number(table, place, first + 2))
+
+
+@wp.func
+def _axes(table: wp.array4d[Any], place: wp.vec3i, first: int, is_w_first: int) -> wp.mat33d:
+    """Where a quaternion takes the x, y and z axes, as rows. Four zeros are no rotation."""
+    rotation = wp.quatd(_vector(table, place, first + is_w_first), _number(table, place, first + 3 - 3 * is_w_first))
     if wp.length_sq(rotation) == wp.float64(0.0):
         rotation[3] = wp.float64(1.0)
-    turn = wp.quat_to_matrix(rotation / wp.length(rotation))
-
-    matrix = wp.identity(4, wp.float64)  # USD multiplies row vectors, so each row says where an axis goes
-    for row in range(3):
-        scale = wp.float64(1.0)
-        if scales.shape[1] > 0:
-            scale = wp.float64(scales[i, wp.min(row, scales.shape[1] - 1)])
-        for column in range(3):
-            value = scale * turn[column, row]
-            if scales.shape[1] == 9:
-                value = wp.float64(0.0)
-                for axis in range(3):
-                    value += wp.float64(scales[i, 3 * row + axis]) * turn[column, axis]
-            matrix[row, column] = value
-        matrix[3, row] = wp.float64(positions[pose, row])
-    out[i] = matrix
+    return wp.transpose(wp.quat_to_matrix(rotation / wp.length(rotation)))
 
 
-_KERNELS = {
-    (pose, scale): wp.overload(
-        _poses_to_matrices,
-        [wp.array2d[pose], wp.array2d[pose], wp.array2d[scale], wp.array2d[wp.int32], wp.uint64, wp.array[wp.mat44d]],
-    )
-    for pose, scale in itertools.product(_FLOATS, _FLOATS)
-}
+@functools.cache
+def pose_kernel(variant: Variant) -> Any:
+    """Each variant is compiled at its first use, so that it pays for nothing that it does not do."""
+    position, orientation, _, _, scale, _, origin, offset, _, _ = variant.scalars
+    _, _, axis_width, _, scale_width, row_width, origin_width, offset_width, index_width, _ = variant.widths
+    place, is_w_first = _flat_place if variant.is_flat else _strided_place, int(variant.is_w_first)
 
+    @wp.kernel(module="unique", module_options={"enable_backward": False})
+    def poses_to_matrices(
+        positions: wp.array4d[position],
+        orientations: wp.array4d[orientation],  # quaternions, or the first columns of rotation matrices
+        y_axes: wp.array4d[orientation],  # their second columns
+        z_axes: wp.array4d[orientation],
+        scales: wp.array4d[scale],  # one column for all axes, three, or nine for a matrix with shear
+        scale_rows: wp.array4d[wp.int32],  # the row of scales that each matrix takes, if not its own
+        origins: wp.array4d[origin],
+        offsets: wp.array4d[offset],
+        indices: wp.array4d[wp.int32],  # one column, or two for the halves of 64 bits
+        out: wp.array3d[wp.mat44d],
+        bad_index: wp.uint64,  # the address of DeviceAdapter.bad_index
+    ) -> None:
+        i = wp.tid()
+        pose = i
+        if wp.static(index_width > 0):
+            at = place(indices, i)
+            index = wp.int64(indices[at[0], at[1], at[2], index_width - 1])
+            if wp.static(index_width == 2):
+                index = (index << wp.int64(32)) | wp.int64(wp.uint32(indices[at[0], at[1], at[2], 0]))
+            if index < wp.int64(0) or index >= wp.int64(positions.shape[0] * positions.shape[1] * positions.shape[2]):
+                if index != wp.int64(-1):
+                    _report(bad_index, index + wp.int64(1))
+                return
+            pose = int(index)
 
-def record(adapter: DeviceAdapter, arrays: dict[str, wp.array], owning: bool) -> wp.Launch | None:
-    """Check the arguments, which are named as errors name them, and prepare their launch."""
-    out = view_as(arrays["out"], wp.mat44d, "out")
-    if out.ndim != 1:
-        raise ValueError(f"Expected out to be a list of matrices, found them in shape {out.shape}. Flatten it.")
-    require_32_bit_strides(out, "out")
+        # USD multiplies row vectors, so each row says where an axis goes, and what is applied first is on the left.
+        translation = _vector(positions, place(positions, pose), 0)
+        at = place(orientations, pose)
+        if wp.static(axis_width > 0):
+            axes = wp.matrix_from_rows(_vector(orientations, at, 0), _vector(y_axes, at, 0), _vector(z_axes, at, 0))
+        else:
+            axes = _axes(orientations, at, 0, is_w_first)
+        if wp.static(offset_width > 0):
+            at = place(offsets, i)
+            translation += _vector(offsets, at, 0) @ axes
+            axes = _axes(offsets, at, 3, is_w_first) @ axes
+        if wp.static(origin_width > 0):
+            translation += _vector(origins, place(origins, i), 0)
+        if wp.static(row_width > 0):
+            at = place(scales, scale_rows[0, 0, i, 0])
+        elif wp.static(scale_width > 0):
+            at = place(scales, i)
+        if wp.static(scale_width == 9):
+            axes = wp.matrix_from_rows(_vector(scales, at, 0), _vector(scales, at, 3), _vector(scales, at, 6)) @ axes
 
-    if "the poses" in arrays:
-        whole = _table(arrays, "the poses", _FLOATS, (7,))
-        positions, orientations = _columns(whole, 0, 3), _columns(whole, 3, 4)
-    else:
-        positions = _table(arrays, "the positions", _FLOATS, (3,))
-        orientations = _table(arrays, "the orientations", (positions.dtype,), (4,), len(positions), "position")
-    unused = {"ptr": out.ptr or 0, "shape": (0, 0), "device": out.device}
-    scales, indices = wp.array(dtype=wp.float32, **unused), wp.array(dtype=wp.int32, **unused)
-    if "scales" in arrays:
-        scales = _table(arrays, "scales", _FLOATS, (1, 3), len(out), "matrix of out")
-    if "stretches" in arrays:
-        scales = _table(arrays, "stretches", _FLOATS, (9,), len(out), "matrix of out")
-    if "indices" in arrays:
-        table = _table(arrays, "indices", _INTEGERS, (1,), len(out), "matrix of out")
-        shape, strides = (len(out), size_of(table.dtype) // 4), (table.strides[0], 4)
-        indices = wp.array(ptr=table.ptr, dtype=wp.int32, shape=shape, strides=strides, device=out.device)
-        if adapter.bad_index is None:
-            adapter.bad_index = new_pinned_integer(out.device)
-    elif len(positions) != len(out):
-        raise ValueError(
-            f"Expected one pose for each of the {len(out)} matrices of out, found {len(positions)}. "
-            "Pass indices= to say which pose each matrix takes."
-        )
-    if not len(out):
-        return None
+        matrix = wp.identity(4, wp.float64)
+        for row in range(3):
+            factor = wp.float64(1.0)
+            if wp.static(scale_width in (1, 3)):
+                factor = _number(scales, at, row % scale_width)
+            for column in range(3):
+                matrix[row, column] = factor * axes[row, column]
+            matrix[3, row] = translation[row]
+        at = place(out, i)
+        out[at[0], at[1], at[2]] = matrix
 
-    views = [positions, orientations, scales, indices, out]
-    for view in views:
-        set_owner(view, arrays if owning else None)
-    kernel = _KERNELS[positions.dtype, scales.dtype]
-    bad_index = wp.uint64(0 if adapter.bad_index is None else ctypes.addressof(adapter.bad_index))
-    return wp.launch(kernel, len(out), [*views[:-1], bad_index], views[-1:], device=out.device, record_cmd=True)
-
-
-def _table(
-    arrays: dict[str, wp.array],
-    what: str,
-    scalars: tuple[Any, ...],
-    widths: tuple[int, ...],
-    length: int | None = None,
-    one_for_each: str = "",
-) -> wp.array:
-    """One argument as rows of scalars."""
-    array = arrays[what]
-    scalar, shape, strides = scalar_layout(array)
-    if len(shape) == 1:
-        shape, strides = (*shape, 1), (*strides, size_of(scalar))
-    if scalar not in scalars or len(shape) != 2 or shape[1] not in widths:
-        raise TypeError(
-            f"Expected {what} to be rows of {' or '.join(map(str, widths))} {' or '.join(map(name_of, scalars))} "
-            f"values, found {name_of(array.dtype)} in shape {array.shape}. Convert or reshape it."
-        )
-    if length is not None and shape[0] != length:
-        raise ValueError(f"Expected {what} to have {length} rows, one for each {one_for_each}; found {shape[0]}.")
-    table = wp.array(ptr=array.ptr or 0, dtype=scalar, shape=shape, strides=strides, device=array.device)
-    require_32_bit_strides(table, what)
-    return table
-
-
-def _columns(table: wp.array, first: int, count: int) -> wp.array:
-    address = table.ptr + first * table.strides[1]
-    return wp.array(
-        ptr=address, dtype=table.dtype, shape=(len(table), count), strides=table.strides, device=table.device
-    )
+    return poses_to_matrices

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import warp as wp
@@ -30,6 +30,7 @@ from ovrtx_device._core.torch_order import (
     unordered_torch_stream,
     wait_for_torch,
 )
+from ovrtx_device.typing import _Sizes
 
 
 class Ring:
@@ -96,7 +97,7 @@ class Ring:
                 )
             self._is_discarded = True
 
-    def resize(self, sizes: Iterable[int]) -> None:
+    def resize(self, sizes: _Sizes) -> None:
         with self._lock:
             self._require_free(self.adapter)
             if self.rows.sizes is None or sizes is None:

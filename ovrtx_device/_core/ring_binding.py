@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Self
 
 from ovrtx_device._core.errors import close_after
+from ovrtx_device._core.mocks import is_mock
 from ovrtx_device._core.ring import Ring
+from ovrtx_device.typing import _Sizes
 
 
 class RingBinding:
@@ -26,7 +27,7 @@ class RingBinding:
         """
         self._ring.discard()
 
-    def resize(self, sizes: Iterable[int]) -> None:
+    def resize(self, sizes: _Sizes) -> None:
         """Give each prim's array a new length, from the next write on. The prims stay, and nothing is published.
 
         The next block starts with as many of each prim's published values as fit, followed by zeros. A buffer that is
@@ -63,4 +64,10 @@ class RingBinding:
 
 def ring_of(binding: RingBinding) -> Ring:
     """For the hand-offs, so that the ring need not be part of a binding's public face."""
+    if is_mock(binding):
+        raise TypeError(
+            f"A mock with the spec of a {binding.__class__.__name__} has no buffers to write to. Use a MagicMock with "
+            "no spec, which stands for an ovrtx binding. Or use a real binding: a StageWriter's runs on a CPU, and a "
+            "BufferedBinding runs on ovrtx_device.testing.ovrtx_doubles()."
+        )
     return binding._ring

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ovrtx_device._core.arrays import are_alike, element, import_tensor, name_of, require_contiguous, size_of
 from ovrtx_device._core.device import DeviceAdapter
 from ovrtx_device._core.torch_order import to_numpy
+from ovrtx_device.typing import _Sizes
 
 MOST_VALUES = 2**31 - 1  # the longest Warp array
 
@@ -27,7 +28,7 @@ class Rows:
     It never changes: new sizes are a new object, so comparing by identity tells whether a description still holds.
     """
 
-    def __init__(self, dtype: Any, count: int | None, sizes: Iterable[int] | None) -> None:
+    def __init__(self, dtype: Any, count: int | None, sizes: _Sizes | None) -> None:
         scalar, inner = element(dtype)
         self.dtype = dtype if inner else scalar
         self.sizes = None if sizes is None else _checked_sizes(sizes)

@@ -12,7 +12,8 @@ from typing import Any
 import warp as wp
 
 from ovrtx_device._core.device import DeviceAdapter, adapt
-from ovrtx_device._core.warp_internals import has_open_capture, owner_of, tensor_of
+from ovrtx_device._core.dlpack_types import numpy_type
+from ovrtx_device._core.warp_internals import has_open_capture, owner_of, scalar_type_of, tensor_of
 
 
 def current_handle(ordinal: int) -> int | None:
@@ -120,6 +121,7 @@ def note_write(adapter: DeviceAdapter, written: Any) -> None:
 
 def to_numpy(array: wp.array) -> Any:
     """The values of a caller's array on the host. Blocks until Warp's and torch's current streams have got there."""
+    numpy_type(scalar_type_of(array.dtype) or array.dtype)
     wait_for_torch(adapter := adapt(array.device))
     adapter.wait_for_stream(adapter.current_stream())
     return array.numpy()

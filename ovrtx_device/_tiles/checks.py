@@ -11,7 +11,8 @@ import warp as wp
 from ovrtx_device._core.arrays import name_of, same_scalar, size_of
 from ovrtx_device._tiles.views import View
 
-_FLOATS = {wp.float32: np.float32, wp.float16: np.float16}
+_LARGEST = {wp.float32: (2 - 2**-23) * 2.0**127, wp.float16: 65504.0, wp.bfloat16: (2 - 2**-7) * 2.0**127}
+_SIGNED = (wp.int8, wp.int16, wp.int32, wp.int64)
 
 
 def numbers_in(value: Any, name: str) -> bytes | None:
@@ -40,10 +41,10 @@ def for_each_channel(numbers: bytes, name: str, target: View) -> list[float]:
         raise ValueError(
             f"Expected {name}= as one number, or one for each of {channels} channels; found {len(values)}."
         )
-    kind: Any = _FLOATS[target.dtype] if is_background else np.float32
+    scalar = target.dtype if is_background else wp.float32
     for value in values:
-        if not (abs(value) <= np.finfo(kind).max or (is_background and not np.isfinite(value))):
-            raise ValueError(f"Expected {name}= to fit a finite {kind.__name__}, found {value}.")
+        if not (abs(value) <= _LARGEST[scalar] or (is_background and not np.isfinite(value))):
+            raise ValueError(f"Expected {name}= to fit a finite {name_of(scalar)}, found {value}.")
     return [float(value) for value in np.broadcast_to(values, channels)]
 
 
@@ -60,19 +61,30 @@ def with_channels_last(view: View, axes: int, wanted: str, channels_first: bool 
 def converts(source: Any, target: Any, has_arithmetic: bool) -> bool:
     """Whether values of the scalar type ``source`` are computed into ``target``, rather than keeping their bits."""
     if has_arithmetic:
-        if target not in _FLOATS:
+        if target not in _LARGEST:
             raise TypeError(
-                f"Expected out to hold float32 or float16 for scale=, offset= or background=, found {name_of(target)}."
+                "Expected out to hold float32, float16 or bfloat16 for scale=, offset= or background=, "
+                f"found {name_of(target)}."
             )
         return True
-    if (source, target) == (wp.float16, wp.float32):
+    if source in (wp.float16, wp.bfloat16) and target is wp.float32:
         return True
-    both_integers = wp.types.type_is_int(source) and wp.types.type_is_int(target)
+    is_integer = wp.types.type_is_int(source) or source is wp.bool
+    both_integers = is_integer and wp.types.type_is_int(target)
     if same_scalar(source, target) or (both_integers and size_of(source) == size_of(target)):
         return False
+    if both_integers and size_of(source) < size_of(target) and (target in _SIGNED or source not in _SIGNED):
+        return True
+    if is_integer and (size_of(source) > 2 or target not in _LARGEST):
+        fix = (
+            "Ids stay exact only in an integer type that holds every value, such as int64. For other values, pass "
+            "scale= and an out of floats, which rounds large integers."
+        )
+    else:
+        fix = "To convert the values to float32, float16 or bfloat16, pass scale=, such as 1 or 1 / 255."
     raise TypeError(
-        f"Expected out to hold {name_of(source)} like the tiled image, found {name_of(target)}. To convert the values "
-        "to float32 or float16, pass scale=, such as 1 or 1 / 255. To reinterpret the bits, pass tiled.view(dtype)."
+        f"Expected out to hold {name_of(source)} like the tiled image, found {name_of(target)}. {fix} "
+        "To reinterpret the bits, pass tiled.view(dtype)."
     )
 
 

@@ -53,7 +53,7 @@ class Arithmetic:
 
 
 class Conversion(NamedTuple):
-    """Into floats, values are computed in float32. Into integers, they are the bits of something that only moves."""
+    """Into floats, values are computed in float32. Into integers, they are widened, or only moved as bits."""
 
     read: Any
     written: Any
@@ -152,7 +152,7 @@ def _converter(conversion: Conversion) -> Any:
 
     @wp.func
     def keep(value: read, channel: int, how: Arithmetic) -> written:
-        return value
+        return written(value)
 
     @wp.func
     def compute(value: read, channel: int, how: Arithmetic) -> written:

@@ -4,33 +4,34 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import warp as wp
+from numpy.typing import ArrayLike
 
 from ovrtx_device._core.arrays import import_tensor, scalar_layout, view_of
 from ovrtx_device._core.device import DeviceAdapter, adapt
+from ovrtx_device._core.launches import launch_prepared
 from ovrtx_device._core.rows import whole_number
-from ovrtx_device._core.torch_order import make_torch_wait, note_write, wait_for_torch
-from ovrtx_device._core.warp_internals import has_open_capture, point_launch_at, set_owner
+from ovrtx_device._core.torch_order import note_write
+from ovrtx_device._core.warp_internals import point_launch_at, set_owner
 from ovrtx_device._tiles.checks import numbers_in
 from ovrtx_device._tiles.plan import Options, Plan, Step, plan_split
 from ovrtx_device._tiles.views import View
+from ovrtx_device.typing import SupportsDLPack
 
-_MOST_PLANS = 256
 _OUT = "out (like the tiled image)"
 
 
 def split_tiles(
-    tiled: Any,
-    out: Any,
+    tiled: SupportsDLPack,
+    out: SupportsDLPack,
     *,
     columns: int | None = None,
     channels_first: bool = False,
-    scale: float | Sequence[float] | None = None,
-    offset: float | Sequence[float] | None = None,
-    background: float | Sequence[float] | None = None,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    background: ArrayLike | None = None,
 ) -> None:
     """Copy each tile of ``(rows * H, columns * W, C)`` into ``(cameras, H, W, C')``, left to right and top down.
 
@@ -38,13 +39,13 @@ def split_tiles(
     an array that is not torch's alive until it is done.
 
     With ``scale``, ``offset`` or ``background``, the same pass computes ``value * scale + offset`` in float32, and
-    ``out`` holds float32 or float16. Each of the three is one number, or one for each channel of ``out``.
+    ``out`` holds float32, float16 or bfloat16. Each of the three is one number, or one for each channel of ``out``.
 
     Args:
         tiled: A Warp array or DLPack tensor. Its channels may be a vector dtype, or be left out if there is one.
         out: Likewise, and it may be strided, such as a slice of a frame stack. It gets the first ``C'`` channels.
-            With no arithmetic it has the scalars of ``tiled``, except that float16 may widen to float32 and an
-            integer may change its sign, keeping its bits.
+            With no arithmetic it has the scalars of ``tiled``, or a wider integer type that holds every value, or
+            float32 for 16-bit floats. An integer may also change its sign alone, keeping its bits.
         columns: Tiles in a row. By default, ``ceil(sqrt(cameras))``.
         channels_first: Whether ``out`` is ``(cameras, C', H, W)``.
         scale: What each value is multiplied by.
@@ -84,24 +85,14 @@ def split_tiles(
     read = source.ptr or 0
     alignment = math.gcd(16, read, written)
 
-    # Preparing a launch takes the host longer than the GPU takes to split a thousand tiles, so it is kept for this
-    # layout and pointed at each frame's addresses. It is taken out meanwhile, so that no other thread can move it.
+    def prepare(owns_arrays: bool) -> _RecordedSplit:
+        whole = import_tensor(out, adapter, None, _OUT, writable=True) if target is None else target
+        plan = plan_split(View(*scalar_layout(source)), View(*scalar_layout(whole)), Options(*options), alignment)
+        return _RecordedSplit(plan, source, whole, owns_arrays=owns_arrays)
+
     key = (source.dtype, source.shape, source.strides, layout, options, alignment)
-    kept, is_capturing = adapter.recorded_launches, has_open_capture(source.device)
-    split = None if is_capturing else kept.pop(key, None)
-    if split is None:
-        target = import_tensor(out, adapter, None, _OUT, writable=True) if target is None else target
-        plan = plan_split(View(*scalar_layout(source)), View(*scalar_layout(target)), Options(*options), alignment)
-        # A graph may want to know its arrays. A launch that we keep must not, or a render output would stay mapped.
-        split = _RecordedSplit(plan, source, target, owns_arrays=is_capturing)
-    torch_stream = wait_for_torch(adapter)
-    split.launch(read, written)
-    make_torch_wait(adapter, torch_stream)
+    launch_prepared(adapter, key, [read, written], prepare)
     note_write(adapter, out)
-    if not is_capturing:
-        if len(kept) >= _MOST_PLANS:
-            kept.clear()
-        kept[key] = split
 
 
 def _torch_layout(tensor: Any, adapter: DeviceAdapter) -> tuple[int, object] | None:
@@ -120,8 +111,8 @@ class _RecordedSplit:
             (_record(step, source, target, owns_arrays), step.source.start, step.target.start) for step in plan.steps
         ]
 
-    def launch(self, read: int, written: int) -> None:
-        """Run on the tiled image at the address ``read``, into ``written``."""
+    def launch(self, addresses: list[int]) -> None:
+        read, written = addresses
         if written - read in self._plan.overlapping:
             raise ValueError("out and the tiled image share memory. Allocate another array for out.")
         for launch, source_start, target_start in self._launches:

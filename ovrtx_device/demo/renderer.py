@@ -24,11 +24,12 @@ from ovrtx_device import (
 from ovrtx_device.demo.scene import COLOR, DEPTH, PRODUCT, Scene
 from ovrtx_device.demo.simulation import STEP, Simulation
 from ovrtx_device.stage import StageWriter, stage_config
+from ovrtx_device.typing import DeviceLike
 
 
 @dataclass(frozen=True)
 class RenderSpec:
-    device: object
+    device: DeviceLike
     scene: Scene
 
 

@@ -79,8 +79,11 @@ def type_of_new_attribute(prims: Prims, attribute: str, custom: bool) -> ValueTy
     return USUAL_TYPES.get(attribute)
 
 
-def check_binding(prims: Prims, attribute: str, written: ValueType, custom: bool) -> str:
-    """Refuse what ovstage would refuse, or take and then ignore. Returns the semantic to write."""
+def check_binding(prims: Prims, attribute: str, written: ValueType, found: str, custom: bool) -> str:
+    """Refuse what ovstage would refuse, or take and then ignore. Returns the semantic to write.
+
+    ``found`` describes ``written`` by the name of the caller's dtype.
+    """
     usual = USUAL_TYPES.get(attribute)
     stored = prims.stored_types(attribute) if attribute not in (XFORM, RESET_XFORM_STACK) and len(prims) else None
     if stored == set():
@@ -91,7 +94,7 @@ def check_binding(prims: Prims, attribute: str, written: ValueType, custom: bool
             sizes = "with sizes=, the length of each prim's array" if other.is_array else "with no sizes="
             fix = "Use writer.set for text." if other.is_text else f"Bind it with that dtype, and {sizes}."
             whose = "the stage holds" if stored else "renderers read"
-            raise TypeError(f"Expected {attribute!r} as {other}, which {whose}; found {written}. {fix}")
+            raise TypeError(f"Expected {attribute!r} as {other}, which {whose}; found {found}. {fix}")
         if other.semantic != semantic:
             semantic = "NONE"  # from 0.4, a role is refused on a column that has none
     return semantic

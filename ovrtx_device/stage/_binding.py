@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 from ovrtx_device._core.arrays import element, name_of
@@ -22,6 +21,7 @@ from ovrtx_device.stage._materials import load_owning_materials
 from ovrtx_device.stage._prims import Prims, has_scene
 from ovrtx_device.stage._shapes import SHAPE_ATTRIBUTES, TOPOLOGIES
 from ovrtx_device.stage._tensors import TensorTable, ValueType
+from ovrtx_device.typing import _Sizes
 
 
 class StageBinding(RingBinding):
@@ -33,7 +33,7 @@ def make_binding(
     prims: Prims,
     attribute: str,
     dtype: Any,
-    sizes: Iterable[int] | None,
+    sizes: _Sizes | None,
     semantic: int | str | None,
     slots: int,
     must_exist: bool | None,
@@ -50,7 +50,7 @@ def make_binding(
     if must_exist or (must_exist is None and missing and has_scene(frames.stage)):
         prims.require_existing("Check the path, and load the scene first. To make the prim, pass must_exist=False.")
     load_owning_materials(frames, prims, attribute)
-    usual = semantic_value(check_binding(prims, attribute, written, custom))
+    usual = semantic_value(check_binding(prims, attribute, written, written.described_as(dtype), custom))
     consumer = StageConsumer(frames, prims, attribute, written, usual if chosen is None else chosen, missing)
     return StageBinding(Ring(frames.adapter, rows, slots, consumer, frames.lock))
 
@@ -134,7 +134,7 @@ class StageConsumer:
                 )
             elif has_code(error, "INVALID_ARGUMENT"):
                 error.add_note(
-                    f"The binding of {self} wrote {self._written} for each prim. "
+                    f"The binding of {self} wrote {self._written.described_as(description.rows.dtype)} for each prim. "
                     "Its dtype, sizes= and semantic= must agree with what the stage holds."
                 )
             raise

@@ -23,6 +23,7 @@ from ovrtx_device.stage._ovstage import LATEST, has_placement, import_ovstage, p
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._shared import shared_state
 from ovrtx_device.stage._tensors import ValueType
+from ovrtx_device.typing import _Stage
 
 wp.set_module_options({"enable_backward": False})
 
@@ -33,7 +34,7 @@ _BUILT_IN_TEXT = {  # which ovstage gives as plain integers
 
 
 def read_attribute(
-    stage: Any, paths: Iterable[str], attribute: str, device: wp.Device, *, ordinal: int | None = None
+    stage: _Stage, paths: Iterable[str], attribute: str, device: wp.Device, *, ordinal: int | None = None
 ) -> Any:
     """Copy the latest sealed values of one attribute out of a stage, in the order of ``paths``.
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,34 +15,49 @@ from ovrtx_device.stage._prims import Prims
 _ROUNDING = 1e-6  # less shear than this is the rounding of a rotation that was authored as float32
 
 
-def world_stretches(prims: Prims, earlier: NDArray[np.float64] | None = None) -> NDArray[np.float64]:
+class Earlier(NamedTuple):
+    """The stretches that a binding has, and the matrices that it last wrote, if it has written any."""
+
+    stretches: NDArray[np.float64]
+    written: NDArray[np.float64] | None
+
+
+def world_stretches(prims: Prims, is_physics: bool, earlier: Earlier | None) -> NDArray[np.float64]:
     """Each prim's world matrix without its pose: a symmetric 3 by 3 matrix, which is diagonal unless there is shear.
 
-    A prim whose matrix is not finite, as after a simulation has blown up, keeps its ``earlier`` one.
+    USD's physics parser takes a mirror for a negative scale along all three axes, and so does ``is_physics``.
+
+    A prim keeps its earlier stretch if its matrix is the one that was written, whose scales may have been for one frame
+    only, or is not finite, as after a simulation has blown up.
     """
     world = _world_matrices(prims)
-    is_broken = ~np.isfinite(world).all(axis=(1, 2))
-    if earlier is None and is_broken.any():
+    is_kept = ~np.isfinite(world).all(axis=(1, 2))
+    if earlier is None and is_kept.any():
         raise ValueError(
-            f"The world matrix of {prims.paths[is_broken.argmax()]!r} is not finite, as after a NaN pose, so its scale "
+            f"The world matrix of {prims.paths[is_kept.argmax()]!r} is not finite, as after a NaN pose, so its scale "
             "is lost. Pass scales= to bind_poses, or set a valid omni:xform first."
         )
-    world[is_broken] = np.eye(3)
+    if earlier is not None and earlier.written is not None:
+        is_kept |= np.isclose(world, earlier.written[:, :3, :3], rtol=0, atol=1e-12).all(axis=(1, 2))
+    world[is_kept] = np.eye(3)
     products = world @ world.transpose(0, 2, 1)
     lengths = np.sqrt(np.einsum("nii->ni", products))
     volumes = np.einsum("ni,ni->n", world[:, 0], np.cross(world[:, 1], world[:, 2]))
-    if (is_mirrored := volumes < -(_ROUNDING**2) * lengths.prod(axis=1)).any():
+    is_mirrored = volumes < -(_ROUNDING**2) * lengths.prod(axis=1)
+    if is_mirrored.any() and not is_physics:
         raise ValueError(
             f"{prims.paths[is_mirrored.argmax()]!r} is mirrored, and its matrix does not say along which axis. Pass "
-            "scales= to bind_poses, with the signs that your simulator assumes, such as (-1, 1, 1)."
+            "scales='physics' to bind_poses if your simulator imported this USD. Otherwise pass scales= with the signs "
+            "that it assumes, such as (-1, 1, 1)."
         )
     stretches: NDArray[np.float64] = lengths[:, :, None] * np.eye(3)
     skew = np.abs(products * (1 - np.eye(3))) > _ROUNDING * lengths[:, :, None] * lengths[:, None, :]
     if (is_sheared := skew.any(axis=(1, 2))).any():
         axes, scales, _ = np.linalg.svd(world[is_sheared])
         stretches[is_sheared] = (axes * scales[:, None, :]) @ axes.transpose(0, 2, 1)
+    stretches[is_mirrored] *= -1
     if earlier is not None:
-        stretches[is_broken] = earlier[is_broken]
+        stretches[is_kept] = earlier.stretches[is_kept]
     return stretches
 
 

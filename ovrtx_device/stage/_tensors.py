@@ -68,9 +68,13 @@ class ValueType(NamedTuple):
     def dl_data_type(self) -> Any:
         return import_ovstage().DLDataType(*code_and_bits(self.scalar), self.lanes)
 
-    def __str__(self) -> str:
-        value = _TEXTS.get(self.semantic) or name_of(self.warp_dtype())
+    def described_as(self, dtype: Any) -> str:
+        """In the words of a caller who bound it as ``dtype``: ``wp.quatf`` and ``wp.vec4f`` are stored alike."""
+        value = _TEXTS.get(self.semantic) or name_of(dtype)
         return f"an array of {value}s" if self.is_array and self.semantic != "STRING" else f"one {value}"
+
+    def __str__(self) -> str:
+        return self.described_as(None if self.is_text else self.warp_dtype())
 
 
 def describe_host(values: NDArray[Any], value_type: ValueType) -> Any:

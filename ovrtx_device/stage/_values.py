@@ -13,8 +13,9 @@ import warp as wp
 from numpy.typing import NDArray
 
 from ovrtx_device._core.arrays import SCALARS, element
-from ovrtx_device._core.dlpack_types import CPU, PINNED
+from ovrtx_device._core.dlpack_types import CPU, PINNED, numpy_type
 from ovrtx_device._core.prim_paths import is_prim_path
+from ovrtx_device._core.torch_order import to_numpy
 from ovrtx_device.stage._attributes import ASSET_PATH, RELATIONSHIP, STRING, TOKEN
 from ovrtx_device.stage._ovstage import raw_id
 from ovrtx_device.stage._tensors import MOST_LANES, NOT_STORED, ValueType
@@ -34,13 +35,15 @@ def on_host(value: Any) -> Any:
     kind: Any = type(value)
     if wp.types.type_is_composite(kind):  # NumPy would take the bits of its halves for integers
         scalar, shape = element(kind)
-        return np.frombuffer(value, wp.dtype_to_numpy(scalar)).reshape(shape).view(_OneValue)
+        return np.frombuffer(value, numpy_type(scalar)).reshape(shape).view(_OneValue)
     if kind in SCALARS.values():
-        return wp.dtype_to_numpy(kind)(value.value)
+        return numpy_type(kind)(value.value)
     if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
         return value
     if value.__dlpack_device__()[0] not in (CPU, PINNED):
         raise TypeError("set takes values on the host, and this one is on a GPU. Write it through writer.bind(...).")
+    if isinstance(value, wp.array):
+        return to_numpy(value)
     return value.detach().numpy() if hasattr(value, "detach") else np.asarray(value)
 
 

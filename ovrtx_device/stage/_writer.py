@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar, overload
 
 import warp as wp
 
@@ -25,6 +25,7 @@ from ovrtx_device.stage._ovstage import LATEST, import_ovstage, require_stage
 from ovrtx_device.stage._poses import PoseBinding, make_pose_binding
 from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._spawning import remove, spawn
+from ovrtx_device.typing import _Numbers, _QuaternionOrder, _Sizes, _Stage
 
 _Binding = TypeVar("_Binding", bound=StageBinding)
 
@@ -82,7 +83,7 @@ class StageWriter:
         [1.0, 2.0, 3.0, 1.0]
     """
 
-    def __init__(self, stage: Any, device: wp.Device, ordinal: int | None = None) -> None:
+    def __init__(self, stage: _Stage, device: wp.Device, ordinal: int | None = None) -> None:
         adapter = adapt(device)
         require_stage(stage)
         warn_about_imported_versions()
@@ -117,8 +118,8 @@ class StageWriter:
         self,
         paths: Iterable[str],
         attribute: str,
-        dtype: Any,
-        sizes: Iterable[int] | None = None,
+        dtype: type,
+        sizes: _Sizes | None = None,
         *,
         semantic: int | str | None = None,
         slots: int = 2,
@@ -150,18 +151,34 @@ class StageWriter:
         """
         return self._bind(paths, make_binding, attribute, dtype, sizes, semantic, slots, must_exist, custom)
 
-    def bind_poses(self, paths: Iterable[str], *, indices: Any = None, scales: Any = None) -> PoseBinding:
+    def bind_poses(
+        self,
+        paths: Iterable[str],
+        *,
+        indices: _Numbers | None = None,
+        scales: _Numbers | float | Literal["physics"] | None = None,
+        quaternion_order: _QuaternionOrder = "xyzw",
+        origins: _Numbers | None = None,
+        offsets: _Numbers | None = None,
+    ) -> PoseBinding:
         """Bind the transforms of some prims to a simulator's world poses, which the result's ``write`` publishes.
 
-        The first write also resets the prims' transform stack, so that their parents no longer move them. ``indices``
-        and ``scales`` are copied now, from the host or a GPU. Blocks to read the stage.
+        The first write also resets the prims' transform stack, so that their parents no longer move them. The arrays
+        are copied now, from the host or a GPU, and may have any leading shape, such as ``(worlds, bodies)``. Blocks to
+        read the stage.
 
         Args:
             paths: Absolute paths of prims that the stage has, each once.
             indices: For each prim, the index of its pose, or -1 to leave it out of the binding. By default, the prim's
                 own index in ``paths``.
             scales: One number for all, or one or three for each prim. By default, the world scale and shear that
-                each has, which are read again after an edit of the scene.
+                each has, which are read again after an edit of the scene. ``"physics"`` is the same, and also takes a
+                mirrored prim, as USD's physics parser does: with a negative scale along all three axes.
+            quaternion_order: ``"wxyz"`` if the quaternions of the poses and of ``offsets`` have w first. MuJoCo Warp's
+                do, although their type is ``wp.quat``.
+            origins: A position for each prim, which is added to its pose: for worlds that all lie at the origin.
+            offsets: A fixed pose in the frame of the simulator's, as 7 numbers, such as a camera's mount. One for
+                all, or one for each prim.
 
         Raises:
             ValueError: A prim is missing, an index is below -1, or the lengths do not agree. Or there are no
@@ -169,10 +186,19 @@ class StageWriter:
             RuntimeError: The scales cannot be read, because the prims are new in the open frame. Commit first.
             ClosedError: The writer is closed.
         """
-        return self._bind(paths, make_pose_binding, indices, scales)
+        given = {"indices": indices, "scales": scales, "origins": origins, "offsets": offsets}
+        return self._bind(paths, make_pose_binding, quaternion_order, given)
+
+    @overload
+    def set(self, paths: Iterable[str], attribute: str, value: object, *, custom: bool = False) -> None: ...
+
+    @overload
+    def set(
+        self, paths: Iterable[str], attribute: str, *, each: Iterable[Any] | _Numbers, custom: bool = False
+    ) -> None: ...
 
     def set(
-        self, paths: Iterable[str], attribute: str, value: Any = None, *, each: Any = None, custom: bool = False
+        self, paths: Iterable[str], attribute: str, value: object = None, *, each: object = None, custom: bool = False
     ) -> None:
         """Write values from the host in the open frame, on any writer: for set-up and occasional changes.
 

@@ -167,7 +167,7 @@ def test_the_streamed_unmap_comes_before_the_plain_exit(imported):
     var = MagicMock()
     with map_render_var_for_warp_reads(var, gpu(17), host_wait=False):
         pass
-    assert [call[0] for call in var.mock_calls][-2:] == ["map().__enter__().unmap", "map().__exit__"]
+    assert [call[0] for call in var.mock_calls][-2:] == ["map().unmap", "map().__exit__"]
     var.map.return_value.__enter__.return_value.unmap.assert_called_once_with(stream=17)
 
 

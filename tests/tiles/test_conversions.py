@@ -144,7 +144,7 @@ def test_a_frame_stack_takes_the_wide_kernel_and_is_planned_once(dtype, device, 
 @pytest.mark.parametrize(
     ("dtype", "options", "error", "said"),
     [
-        (wp.uint8, {"scale": 2}, TypeError, "float32 or float16 for scale=.* found uint8"),
+        (wp.uint8, {"scale": 2}, TypeError, "float32, float16 or bfloat16 for scale=.* found uint8"),
         (wp.float64, {"background": 0}, TypeError, "found float64"),
         (wp.float32, {}, TypeError, "pass scale="),
         (wp.float32, {"scale": [1, 2, 3, 4]}, ValueError, "each of 3 channels; found 4"),

@@ -237,6 +237,6 @@ def require_compiles_for_cuda(module, folder):
     return ptx.read_text()
 
 
-@pytest.mark.parametrize("module", ["_tiles.kernels", "_core.pose_kernel", "demo.simulation", "demo._ray_caster"])
+@pytest.mark.parametrize("module", ["_tiles.kernels", "demo.simulation", "demo._ray_caster"])
 def test_our_kernels_compile_for_cuda(module, tmp_path):
     assert ".entry " in require_compiles_for_cuda(importlib.import_module(f"ovrtx_device.{module}"), tmp_path)

@@ -17,6 +17,7 @@ from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.reports import SimulationError
 from ovrtx_device.testing._ordering.tracker import running
 from ovrtx_device.testing._simulation.running import drivers, running_driver
+from ovrtx_device.typing import DeviceLike
 
 if TYPE_CHECKING:
     from ovrtx_device.testing._simulation.driver import SimulatedDriver
@@ -32,16 +33,16 @@ class SimulatedGpus:
         self.devices: tuple[wp.Device, ...] = tuple(devices)
         """``cuda:0``, ``cuda:1`` and so on."""
 
-    def non_blocking_stream(self, device: object) -> wp.Stream:
+    def non_blocking_stream(self, device: DeviceLike) -> wp.Stream:
         """A new stream that the default stream does not wait for, like a wrapped ``torch.cuda.Stream()``."""
         gpu = self._gpu(device)
         return wp.Stream(gpu, cuda_stream=self._driver.create_stream(gpu.ordinal, blocking=False))
 
-    def default_stream(self, device: object) -> wp.Stream:
+    def default_stream(self, device: DeviceLike) -> wp.Stream:
         """The default stream with handle 0, as ``wp.stream_from_torch`` gives it for torch's default stream."""
         return wp.Stream(self._gpu(device), cuda_stream=0)
 
-    def _gpu(self, device: object) -> wp.Device:
+    def _gpu(self, device: DeviceLike) -> wp.Device:
         if self._driver not in drivers:
             raise RuntimeError("This simulation has ended. Make streams inside the simulated_gpus() block.")
         gpu = resolve_device(device)

@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from types import ModuleType
 
 import warp as wp
 
@@ -15,7 +15,7 @@ from ovrtx_device.testing.contract._checks import Outcome
 __all__ = ["Outcome", "check_ovrtx", "check_ovstage"]
 
 
-def check_ovrtx(ovrtx: Any, device: wp.Device) -> list[Outcome]:
+def check_ovrtx(ovrtx: ModuleType, device: wp.Device) -> list[Outcome]:
     """Run the checks on the module ``ovrtx``, real or double, on the resolved ``device``. Blocks.
 
     One renderer works on its own scene. Then another draws tiled cameras from an attached stage, if there is ovstage.
@@ -39,7 +39,7 @@ def check_ovrtx(ovrtx: Any, device: wp.Device) -> list[Outcome]:
         return [*outcomes, Outcome("a renderer on a stage starts and ends cleanly", error)]
 
 
-def check_ovstage(ovstage: Any, device: wp.Device) -> list[Outcome]:
+def check_ovstage(ovstage: ModuleType, device: wp.Device) -> list[Outcome]:
     """Run the checks on the module ``ovstage``, with data on the resolved ``device``. Blocks.
 
     Raises:

@@ -1,0 +1,44 @@
+"""Where a unit test's mock of a mapping or of a tensor enters. A mock of a device enters at ``device.adapt``."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import warp as wp
+
+_WARPS_IMPORT = wp.from_dlpack
+_GIVE_IT_MEMORY = (
+    'To give a mocked hand-off an array, use mocker.patch("warp.from_dlpack", return_value=array) with a Warp array '
+    'on "cpu". Or use ovrtx_device.testing.ovrtx_doubles() in place of the mocks.'
+)
+
+
+def is_mock(thing: object) -> bool:
+    """Unlike ``isinstance``, this sees through a mock's ``spec``."""
+    return getattr(sys.modules.get("unittest.mock"), "NonCallableMock", None) in type(thing).__mro__
+
+
+def import_stand_in(source: object, dtype: Any, what: str, *, may_stay: bool) -> Any:
+    """What a patched ``wp.from_dlpack`` makes of something that is no tensor: a Warp array, unless it ``may_stay``."""
+    result = source
+    if is_patched := wp.from_dlpack is not _WARPS_IMPORT:
+        result = wp.from_dlpack(source) if dtype in (None, ...) else wp.from_dlpack(source, dtype=dtype)
+        if may_stay or type(result) is wp.array:
+            return result
+    raise TypeError(
+        f"Expected {what} as a Warp array or a DLPack tensor (torch, NumPy, CuPy), found {type(source).__name__}."
+        + f" {_GIVE_IT_MEMORY}" * (is_patched or is_mock(source))
+    )
+
+
+def mapping_in(mapped: Any) -> Any:
+    """The mapping that a test means, if ``mapped`` is a mock that a ``map()`` returned. Anything else is itself.
+
+    A test sets up either that mock or what ``with`` makes of it. Unless it has done the latter, the two become one.
+    """
+    if not (is_mock(mapped) and is_mock(enter := getattr(mapped, "__enter__", None))):
+        return mapped
+    if enter._mock_return_value is sys.modules["unittest.mock"].DEFAULT:  # type: ignore[union-attr]
+        enter.return_value = mapped  # type: ignore[union-attr]
+    return enter.return_value  # type: ignore[union-attr]
