@@ -28,9 +28,10 @@ EXTRAS_demo := ovstage
 EXTRAS_test := ovstage,cuda,test
 EXTRAS_lint := ovstage,cuda,test,dev
 
+# An editable install is visible to mypy only in the compat mode.
 $(VENV)/.demo $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --editable ".[$(EXTRAS_$*)]"
+	$(BIN)/python -m pip install --quiet --config-settings editable_mode=compat --editable ".[$(EXTRAS_$*)]"
 	touch $@
 
 # The programs that the slow tests and the benchmarks run. Isaac Lab asks for a newer Python and for its simulator,

@@ -149,7 +149,7 @@ def test_no_public_signature_names_a_private_type():
 
 
 def public_things():
-    for suffix in set(PUBLIC) - {".typing"}:
+    for suffix in (suffix for suffix in PUBLIC if suffix != ".typing"):
         module = importlib.import_module(f"ovrtx_device{suffix}")
         yield from (getattr(module, name) for name in module.__all__)
 

@@ -102,6 +102,17 @@ def test_one_origin_for_each_world_is_an_expanded_view(device):
     assert out.numpy()[:, 3, 0].tolist() == [1, 1, 1, 4, 4, 4]
 
 
+def test_kernels_that_differ_only_in_strides_or_order_are_kept_apart(device):
+    """Warp names a kernel by a hash, which has to cover what each variant leaves out."""
+    state, out = wp.array(np.arange(42.0).reshape(2, 3, 7)), wp.zeros(4, wp.mat44d)
+    seen = []
+    for poses in (state[:, 1:], state[:, 1:].contiguous()):
+        for order in ("xyzw", "wxyz"):
+            poses_to_matrices(poses, out, quaternion_order=order)
+            seen.append(out.numpy().tolist())
+    assert seen[0] == seen[2] != seen[1] == seen[3]
+
+
 def test_arrays_at_new_addresses_reuse_the_launch(device, mocker):
     def call(value):
         arrays = [

@@ -166,7 +166,7 @@ class PoseLaunch:
         variant = Variant(
             scalars=tuple(tables[name].dtype if name in tables else wp.float32 for name in TABLES),
             widths=tuple(tables[name].axes[3][0] if name in tables.keys() - {"out"} else 0 for name in TABLES),
-            is_flat=all(table.axes[1][0] == 1 for table in tables.values()),
+            strided=frozenset(name for name, table in tables.items() if table.axes[1][0] != 1),
             is_w_first=options.is_w_first,
         )
         kernel = pose_kernel(variant)

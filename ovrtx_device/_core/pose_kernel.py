@@ -31,7 +31,7 @@ class Variant(NamedTuple):
 
     scalars: tuple[Any, ...]
     widths: tuple[int, ...]
-    is_flat: bool  # whether the first two axes of every table have length 1
+    strided: frozenset[str]  # the tables whose rows do not all lie along the third axis
     is_w_first: bool
 
 
@@ -46,8 +46,6 @@ def _flat_place(table: Any, row: int) -> wp.vec3i:
 
 @wp.func
 def _strided_place(table: Any, row: int) -> wp.vec3i:
-    if row < table.shape[2]:
-        return wp.vec3i(0, 0, row)
     outer = row // table.shape[2]
     return wp.vec3i(outer // table.shape[1], outer % table.shape[1], row % table.shape[2])
 
@@ -76,7 +74,8 @@ def pose_kernel(variant: Variant) -> Any:
     """Each variant is compiled at its first use, so that it pays for nothing that it does not do."""
     position, orientation, _, _, scale, _, origin, offset, _, _ = variant.scalars
     _, _, axis_width, _, scale_width, row_width, origin_width, offset_width, index_width, _ = variant.widths
-    place, is_w_first = _flat_place if variant.is_flat else _strided_place, int(variant.is_w_first)
+    place = {name: _strided_place if name in variant.strided else _flat_place for name in TABLES}
+    is_w_first = int(variant.is_w_first)
 
     @wp.kernel(module="unique", module_options={"enable_backward": False})
     def poses_to_matrices(
@@ -95,7 +94,7 @@ def pose_kernel(variant: Variant) -> Any:
         i = wp.tid()
         pose = i
         if wp.static(index_width > 0):
-            at = place(indices, i)
+            at = wp.static(place["indices"])(indices, i)
             index = wp.int64(indices[at[0], at[1], at[2], index_width - 1])
             if wp.static(index_width == 2):
                 index = (index << wp.int64(32)) | wp.int64(wp.uint32(indices[at[0], at[1], at[2], 0]))
@@ -106,22 +105,22 @@ def pose_kernel(variant: Variant) -> Any:
             pose = int(index)
 
         # USD multiplies row vectors, so each row says where an axis goes, and what is applied first is on the left.
-        translation = _vector(positions, place(positions, pose), 0)
-        at = place(orientations, pose)
+        translation = _vector(positions, wp.static(place["positions"])(positions, pose), 0)
+        at = wp.static(place["orientations"])(orientations, pose)
         if wp.static(axis_width > 0):
             axes = wp.matrix_from_rows(_vector(orientations, at, 0), _vector(y_axes, at, 0), _vector(z_axes, at, 0))
         else:
             axes = _axes(orientations, at, 0, is_w_first)
         if wp.static(offset_width > 0):
-            at = place(offsets, i)
+            at = wp.static(place["offsets"])(offsets, i)
             translation += _vector(offsets, at, 0) @ axes
             axes = _axes(offsets, at, 3, is_w_first) @ axes
         if wp.static(origin_width > 0):
-            translation += _vector(origins, place(origins, i), 0)
+            translation += _vector(origins, wp.static(place["origins"])(origins, i), 0)
         if wp.static(row_width > 0):
-            at = place(scales, scale_rows[0, 0, i, 0])
+            at = wp.static(place["scales"])(scales, scale_rows[0, 0, i, 0])
         elif wp.static(scale_width > 0):
-            at = place(scales, i)
+            at = wp.static(place["scales"])(scales, i)
         if wp.static(scale_width == 9):
             axes = wp.matrix_from_rows(_vector(scales, at, 0), _vector(scales, at, 3), _vector(scales, at, 6)) @ axes
 
@@ -133,7 +132,7 @@ def pose_kernel(variant: Variant) -> Any:
             for column in range(3):
                 matrix[row, column] = factor * axes[row, column]
             matrix[3, row] = translation[row]
-        at = place(out, i)
+        at = wp.static(place["out"])(out, i)
         out[at[0], at[1], at[2]] = matrix
 
     return poses_to_matrices
