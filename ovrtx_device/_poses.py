@@ -14,6 +14,8 @@ from ovrtx_device._core.pose_arguments import ORIENTATIONS, POSES, POSITIONS, Po
 from ovrtx_device._core.torch_order import note_write
 from ovrtx_device.typing import SupportsDLPack, _Poses, _QuaternionOrder
 
+_SEQUENCES = (list, tuple)
+
 
 def poses_to_matrices(
     poses: _Poses,
@@ -64,27 +66,26 @@ def poses_to_matrices(
         >>> xforms.numpy()[0, 3].tolist()
         [1.0, 2.0, 3.0, 1.0]
     """
-    optional = {"scales": scales, "indices": indices, "origins": origins, "offsets": offsets}
-    launch_poses(poses, out, optional, options_for(quaternion_order))
+    arrays = pose_arrays(poses)
+    if not (scales is indices is origins is offsets is None):
+        optional = {"scales": scales, "indices": indices, "origins": origins, "offsets": offsets}
+        arrays |= {what: array for what, array in optional.items() if array is not None}
+    launch_poses(arrays, out, options_for(quaternion_order))
 
 
 def pose_arrays(poses: Any) -> dict[str, Any]:
     """The one array or the two that ``poses`` is, by the names that errors use."""
-    is_pair = isinstance(poses, list | tuple) and len(poses) == 2
+    is_pair = isinstance(poses, _SEQUENCES) and len(poses) == 2
     return {POSITIONS: poses[0], ORIENTATIONS: poses[1]} if is_pair else {POSES: poses}
 
 
-def launch_poses(poses: Any, out: Any, optional: dict[str, Any], options: PoseOptions) -> None:
-    """``poses_to_matrices``, with its optional arrays by name, or ``None`` for those that are absent."""
-    if is_mock(out):  # a mocked hand-off has no memory to fill
+def launch_poses(arrays: dict[str, Any], out: Any, options: PoseOptions) -> None:
+    """``poses_to_matrices``, with the arrays that it reads in a dictionary, which this changes."""
+    if type(out) is not wp.array and is_mock(out):  # a mocked hand-off has no memory to fill
         return
-    target = out if type(out) is wp.array else import_tensor(out, None, ..., "out", writable=True)
-    device, arrays = target.device, pose_arrays(poses)
-    adapter, arrays["out"] = adapt(device), target
-    for what, array in optional.items():
-        if array is not None:
-            arrays[what] = array
-    key: tuple[object, ...] = (options,)
+    target = arrays["out"] = out if type(out) is wp.array else import_tensor(out, None, ..., "out", writable=True)
+    adapter = adapt(device := target.device)
+    key: tuple[object, ...] = options
     addresses = []
     for what, array in arrays.items():
         if type(array) is not wp.array or array.device is not device:

@@ -14,7 +14,7 @@ from ovrtx_device._core.arrays import Lease, element, import_tensor, require_32_
 from ovrtx_device._core.device import adapt, handle_of
 from ovrtx_device._core.errors import clean_up_after, require_method, run_all
 from ovrtx_device._core.interrupts import with_block
-from ovrtx_device._core.mocks import mapping_in
+from ovrtx_device._core.mocks import enter_mapping
 from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, rejoin_torch
 from ovrtx_device._core.warp_internals import owner_of
 from ovrtx_device.typing import RenderVar
@@ -97,9 +97,7 @@ def map_render_var_for_warp_reads(
         with adapter.made_current():
             mapped = render_var.map(device=ovrtx_api.memory_kind(cuda=True), sync_stream=sync_stream)
 
-    # ovrtx's mapping enters as itself. Stand-ins may instead have no `with`, or enter as something with no unmap.
-    mapping_in(mapped)
-    mapping = mapped.__enter__() if hasattr(mapped, "__enter__") else mapped
+    mapping, needs_exit = enter_mapping(mapped)
     arrays: list[wp.array] = []
 
     def release() -> None:
@@ -110,7 +108,7 @@ def map_render_var_for_warp_reads(
             if isinstance(lease := owner_of(array), Lease):
                 lease.stream = stream
 
-    steps = [release] if mapping is mapped else [release, lambda: mapped.__exit__(None, None, None)]
+    steps = [release, lambda: mapped.__exit__(None, None, None)] if needs_exit else [release]
     try:
         if host_wait and entered is not None:
             mapping.wait()

@@ -113,6 +113,12 @@ def test_kernels_that_differ_only_in_strides_or_order_are_kept_apart(device):
     assert seen[0] == seen[2] != seen[1] == seen[3]
 
 
+def test_matrices_need_no_more_than_the_alignment_of_their_numbers(device):
+    numbers = wp.zeros((2, 17), wp.float64)
+    poses_to_matrices(wp.zeros(2, wp.transform), numbers[:, 1:])
+    assert numbers.numpy().tolist() == [[0, *np.eye(4).ravel()]] * 2
+
+
 def test_arrays_at_new_addresses_reuse_the_launch(device, mocker):
     def call(value):
         arrays = [

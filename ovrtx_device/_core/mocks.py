@@ -42,3 +42,15 @@ def mapping_in(mapped: Any) -> Any:
     if enter._mock_return_value is sys.modules["unittest.mock"].DEFAULT:  # type: ignore[union-attr]
         enter.return_value = mapped  # type: ignore[union-attr]
     return enter.return_value  # type: ignore[union-attr]
+
+
+def enter_mapping(mapped: Any) -> tuple[Any, bool]:
+    """A render var's mapping, and whether ``mapped`` has to be exited as well as unmapped.
+
+    ovrtx's enters as itself. A stand-in may instead have no ``with``, or enter as something that has no ``unmap``.
+    """
+    if not hasattr(mapped, "__enter__"):
+        return mapped, False
+    mapping_in(mapped)
+    mapping = mapped.__enter__()
+    return mapping, mapping is not mapped or is_mock(mapped)

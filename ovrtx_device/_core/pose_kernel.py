@@ -39,6 +39,27 @@ class Variant(NamedTuple):
 def _report(address: wp.uint64, value: wp.int64) -> None: ...
 
 
+# Warp would store a matrix as 16 numbers, and those stores take most of the kernel's time.
+_STORE_IN_PAIRS = """
+#if defined(__CUDA_ARCH__)
+auto* to = &wp::index(out, at[0], at[1], at[2]).data[0][0];
+if (reinterpret_cast<unsigned long long>(to) % 16) return false;
+#pragma unroll
+for (int i = 0; i < 16; i += 2) {
+    const double first = matrix.data[i / 4][i % 4], second = matrix.data[i / 4][i % 4 + 1];
+    asm volatile("st.global.v2.f64 [%0], {%1, %2};" :: "l"(to + i), "d"(first), "d"(second));
+}
+return true;
+#else
+return false;
+#endif
+"""
+
+
+@wp.func_native(_STORE_IN_PAIRS)
+def _store_on_gpu(out: wp.array3d[wp.mat44d], at: wp.vec3i, matrix: wp.mat44d) -> bool: ...
+
+
 @wp.func
 def _flat_place(table: Any, row: int) -> wp.vec3i:
     return wp.vec3i(0, 0, row)
@@ -133,6 +154,7 @@ def pose_kernel(variant: Variant) -> Any:
                 matrix[row, column] = factor * axes[row, column]
             matrix[3, row] = translation[row]
         at = wp.static(place["out"])(out, i)
-        out[at[0], at[1], at[2]] = matrix
+        if not _store_on_gpu(out, at, matrix):
+            out[at[0], at[1], at[2]] = matrix  # in Warp's own code, where tools that read a kernel can see it
 
     return poses_to_matrices

@@ -113,7 +113,7 @@ def note_write(adapter: DeviceAdapter, written: Any) -> None:
     """If this is a torch tensor or a Warp view of one, raise its version, so that autograd refuses its old values."""
     while isinstance(written, wp.array):
         written = owner_of(written) if (tensor := tensor_of(written)) is None else tensor
-    if is_tensor(written) and not written.is_inference():
+    if written is not None and is_tensor(written) and not written.is_inference():
         sys.modules["torch"].autograd.graph.increment_version(written)
         if adapter.tensors_written is not None:
             adapter.tensors_written.append(written)

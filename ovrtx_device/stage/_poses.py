@@ -59,8 +59,8 @@ class PoseBinding(StageBinding):
             ClosedError: The binding is closed.
         """
         begin_ordered_call(self._ring.adapter)
-        sources = [*pose_arrays(poses).values(), scales]
-        self._ring.write_from(sources, functools.partial(self._consumer.fill, poses, scales))
+        arrays = pose_arrays(poses)
+        self._ring.write_from([*arrays.values(), scales], functools.partial(self._consumer.fill, arrays, scales))
 
 
 class _PoseConsumer(StageConsumer):
@@ -75,18 +75,19 @@ class _PoseConsumer(StageConsumer):
         self._stretches, self._is_physics = stretches, is_physics  # no stretches if the caller has given scales
         self._own_options, self._options_with_scales = options._replace(scale_count=0), options
         self._flag_writes_seen = frames.shared.flag_writes
-        self._uploads: dict[str, wp.array | None] = {}  # which live as long as the ring may have a kernel in flight
+        self._uploads: dict[str, wp.array] = {}  # which must live as long as the ring may have a kernel in flight
         self._upload({**constants, **_as_arguments(stretches)})
-        self._scale_rows = self._uploads.pop(SCALE_ROWS, None)
+        self._scale_rows = {SCALE_ROWS: self._uploads.pop(SCALE_ROWS)} if SCALE_ROWS in constants else {}
         self.is_in_world = True
 
-    def fill(self, poses: Any, scales: Any, out: wp.array) -> None:
+    def fill(self, poses: dict[str, Any], scales: Any, out: wp.array) -> None:
         self.follow_scene()
+        arrays = poses | self._uploads
         if scales is None:
-            launch_poses(poses, out, self._uploads, self._own_options)
+            launch_poses(arrays, out, self._own_options)
         else:
-            given = {"scales": scales, STRETCHES: None, SCALE_ROWS: self._scale_rows}
-            launch_poses(poses, out, self._uploads | given, self._options_with_scales)
+            arrays.pop(STRETCHES, None)
+            launch_poses(arrays | {"scales": scales} | self._scale_rows, out, self._options_with_scales)
 
     def submit(self, description: TensorTable, stream: int | None, event: int | None) -> PendingOperation:
         self.follow_scene()
@@ -113,7 +114,10 @@ class _PoseConsumer(StageConsumer):
     def _upload(self, arguments: dict[str, NDArray[Any] | None]) -> None:
         """The ring orders each later fill behind the current stream."""
         for name, host in arguments.items():
-            self._uploads[name] = None if host is None else wp.array(host, device=self._frames.adapter.memory)
+            if host is None:
+                self._uploads.pop(name, None)
+            else:
+                self._uploads[name] = wp.array(host, device=self._frames.adapter.memory)
 
 
 def _present_stretches(
