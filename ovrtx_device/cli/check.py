@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
+import io
 import json
 import os
-import runpy
+import signal
+import subprocess
 import sys
-import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ovrtx_device.gpus._rank import global_rank
 
 HELP = "run a Python program and report its stream races and wrong-GPU hand-offs"
 
+_FORWARDED = ("SIGINT", "SIGQUIT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_PR_SET_PDEATHSIG = 1
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [--simulate N] [--json FILE] [--accept LINE] (SCRIPT | -m MODULE) [ARGUMENT ...]"
+    parser.usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("--simulate", type=int, metavar="N", help="use N simulated GPUs and the ovrtx double")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there, one file for each rank")
     parser.add_argument(
@@ -27,43 +34,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LINE",
         help="let a known finding pass, named by one of its lines: 'viewer.py:120', or words in it; can be repeated",
     )
+    parser.add_argument("--accept-file", action="append", default=[], metavar="FILE", help="one such text a line")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file, and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
-    from ovrtx_device.testing._checker.api import simulating, watching, why_there_is_no_gpu
-    from ovrtx_device.testing._checker.report import Report
+    """The program is a child process, so that it is plain Python, and however it ends, the verdict comes after."""
+    from ovrtx_device.testing._checker import api
+    from ovrtx_device.testing._checker.report import texts_to_accept
+    from ovrtx_device.testing._checker.summary import identity_of, summary_of
+    from ovrtx_device.testing._ordering.reports import text_of_finding
+    from ovrtx_device.testing._run.folder import RunFolder
+    from ovrtx_device.testing._simulation.api import gpu_count
 
-    is_module, command = args.module is not None, _command(args)
-    report = Report(args.accept, simulated=args.simulate)
-    if args.simulate is None and (reason := why_there_is_no_gpu()):
+    command, accept = _command(args), texts_to_accept(args.accept, args.accept_file)
+    if args.simulate is not None:
+        gpu_count(args.simulate)
+    elif reason := api.why_there_is_no_gpu():
         raise RuntimeError(f"There is no GPU to watch: {reason} Add --simulate 2 to run on two simulated GPUs.")
-    rank, errors, process = global_rank(), sys.stderr, os.getpid()
+    rank, announced = global_rank(), set[object]()
     path = args.json and _file_for_rank(args.json.absolute(), rank)
     prefix = "ovrtx-device check" + ("" if rank is None else f" (rank {rank})")
 
-    def save(status: int | None = None) -> None:
+    def update(status: int | None = None) -> dict[str, Any]:
+        """Tell of findings as they come, for a program that hangs or is killed."""
+        report = folder.report(is_over=status is not None)
+        for finding in report["findings"]:
+            if identity_of(finding) not in announced:
+                announced.add(identity_of(finding))
+                print(f"{prefix}: {text_of_finding(finding)}\n", file=sys.stderr, flush=True)
+        if status is not None:
+            print(f"{prefix}: {summary_of(report)}", file=sys.stderr, flush=True)
         if path:
-            content = report.as_json() | {"program": command, "rank": rank, "program_status": status}
+            content = report | {"program": command, "rank": rank, "program_status": status}
             path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        return report
 
-    def announce(text: str) -> None:
-        """At once, so that a program that hangs or is killed still leaves its findings."""
-        with contextlib.suppress(OSError, ValueError):  # the program may have closed stderr, or filled the disk
-            print(f"{prefix}: {text}\n", file=errors, flush=True)
-            save()
+    def update_if_changed() -> None:
+        nonlocal seen_at
+        with contextlib.suppress(OSError):  # the last update reports it
+            if seen_at != (seen_at := folder.changed_at()):
+                update()
 
-    report.on_change = announce
-    with watching(report) if args.simulate is None else simulating(report, args.simulate):
-        save()  # a path that cannot be written shows before the program runs
-        status, _leftovers = _run_program(command, is_module)  # kept, since an array freed at exit is no fault
-        if os.getpid() != process:  # a forked child, which is not watched
-            sys.exit(status)
-    if not errors.closed:
-        print(f"{prefix}: {report.summary()}", file=errors, flush=True)
-    save(status)
-    return status or (1 if report.findings else 2 if report.fault else 0)
+    folder, seen_at = RunFolder(args.simulate, accept), 0
+    try:
+        update()  # a path that cannot be written shows before the program runs
+        program = ["-m", *command] if args.module is not None else ["--", *command]
+        status = _run_python(program, folder.environment(), update_if_changed)
+        report = update(status)
+    finally:
+        folder.remove()
+    return status or (1 if report["findings"] else 2 if report["checker_fault"] else 0)
 
 
 def _command(args: argparse.Namespace) -> list[str]:
@@ -85,27 +107,34 @@ def _file_for_rank(path: Path, rank: int | None) -> Path:
     return path if rank is None else path.with_stem(f"{path.stem}.rank{rank}")
 
 
-def _run_program(command: list[str], is_module: bool) -> tuple[int, object]:
-    """Run it as ``python`` would. Returns its exit status, and what keeps its global variables alive."""
-    arguments, search_path = sys.argv, sys.path[:]
-    sys.argv = command[:]
-    if not sys.flags.safe_path:
-        sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+def _run_python(arguments: list[str], environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
+    """Run this Python with its own options, pass on the signals that we get, and return the status as a shell would."""
+    options = [word for word in subprocess._args_from_interpreter_flags() if word not in ("-E", "-I", "-S")]  # type: ignore[attr-defined]
+    options += ["-u"] * isinstance(getattr(sys.__stdout__, "buffer", None), io.RawIOBase)
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    die_with_us = prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL))
+    child = subprocess.Popen(
+        [sys.executable, *options, *arguments], env=environment, close_fds=False, preexec_fn=die_with_us
+    )
+
+    def forward(number: int, frame: object) -> None:
+        if not (signal.Signals(number).name in ("SIGINT", "SIGQUIT") and _is_in_foreground()):
+            child.send_signal(number)
+
+    with contextlib.ExitStack() as handlers:
+        for number in (getattr(signal, name) for name in _FORWARDED if hasattr(signal, name)):
+            handlers.callback(signal.signal, number, signal.signal(number, forward))
+        while child.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(0.1)
+            meanwhile()
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+def _is_in_foreground() -> bool:
+    """Whether a terminal sends Ctrl-C to the program by itself."""
     try:
-        if is_module:
-            return 0, runpy.run_module(command[0], run_name="__main__", alter_sys=True)
-        return 0, runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
-    except SystemExit as exit_:
-        if not isinstance(exit_.code, int | None):
-            print(exit_.code, file=sys.stderr)
-        return (exit_.code or 0) if isinstance(exit_.code, int | None) else 1, exit_
-    except BaseException as error:
-        own = error.__traceback__
-        while own is not None and own.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
-            own = own.tb_next
-        sys.excepthook(type(error), error.with_traceback(own), own)
-        return 130 if isinstance(error, KeyboardInterrupt) else 1, error
-    finally:
-        if any(thread is not threading.current_thread() and not thread.daemon for thread in threading.enumerate()):
-            threading._shutdown()  # type: ignore[attr-defined]  # what Python does to wait for a program's threads
-        sys.argv, sys.path[:] = arguments, search_path
+        with open("/dev/tty", "rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:
+        return sys.platform == "win32"

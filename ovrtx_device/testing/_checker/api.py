@@ -15,17 +15,19 @@ import warp as wp
 
 from ovrtx_device.gpus._survey import describe_failure, survey
 from ovrtx_device.testing._checker.cuda import Cuda
-from ovrtx_device.testing._checker.imports import when_imported
 from ovrtx_device.testing._checker.report import Report
+from ovrtx_device.testing._checker.summary import summary_of
 from ovrtx_device.testing._checker.watcher import GpuWatcher
-from ovrtx_device.testing._doubles.api import ovrtx_doubles
+from ovrtx_device.testing._doubles.api import doubles_for_a_run
 from ovrtx_device.testing._doubles.module import ovrtx as ovrtx_double
+from ovrtx_device.testing._intercept.imports import when_imported
 from ovrtx_device.testing._intercept.ovrtx import watch_ovrtx
 from ovrtx_device.testing._intercept.ovstage.watching import watch_ovstage
 from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher, watchers
 from ovrtx_device.testing._simulation.api import simulated_gpus
+from ovrtx_device.testing._simulation.running import drivers
 
 _TESTED = {"warp": ((1, 17), (1, 20)), "torch": ((2, 11), (2, 13))}
 
@@ -66,7 +68,7 @@ def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
         result.update(report.as_json())
     if report.findings:
         first, *others = report.findings
-        raise _add_notes(first.error, [*others, report.summary()])
+        raise _add_notes(first.error, [*others, summary_of(result)])
     if report.fault:
         raise RuntimeError(report.fault)
 
@@ -80,42 +82,75 @@ def why_there_is_no_gpu() -> str | None:
 
 
 @contextlib.contextmanager
-def watching(report: Report, cuda: Cuda | None = None) -> Iterator[None]:
-    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing."""
+def watching(
+    report: Report, cuda: Cuda | None = None, *, owner: threading.Thread | None = None, follows_forks: bool = False
+) -> Iterator[None]:
+    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing.
+
+    torch's operators are watched on the thread ``owner``, which by default is this one.
+    """
     if running_watcher() is not None:
         raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
     watcher = GpuWatcher(report, cuda or Cuda())
+    watcher.follows_forks = follows_forks
+
+    def last_checks() -> None:
+        report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
+        if report.is_watching:
+            watcher.tracker.report_left_open()
+
+    report.last_checks = last_checks
     watchers.append(watcher)
     try:
         with Patches() as patches:
-            watcher.tell(_hook_libraries, patches, watcher)
-            yield
-            watcher.tell(watcher.tracker.report_left_open)
+            watcher.tell(_hook_libraries, patches, watcher, owner or threading.current_thread())
+            try:
+                yield
+            except BaseException:
+                report.is_watching = False  # what an exception leaves open is no fault
+                raise
+            finally:
+                with watcher.guarded():
+                    last_checks()
     finally:
         report.is_watching = False
-        report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
         watchers.remove(watcher)
 
 
 @contextlib.contextmanager
 def simulating(report: Report, count: int) -> Iterator[None]:
-    """Tell ``report`` of all that happens on ``count`` simulated GPUs, with the ovrtx double in place."""
-    with simulated_gpus(count):
-        tracker = running_tracker()
-        assert tracker is not None
-        tracker.findings.listener = report.hear
+    """Tell ``report`` of all that happens on ``count`` simulated GPUs, with the ovrtx double in place.
+
+    The GPUs appear when the program starts Warp, so that its own settings come first.
+    """
+    from ovrtx_device.testing._checker.warp_hooks import when_warp_starts
+
+    def begin(runtime: object) -> None:
+        simulation.enter_context(simulated_gpus(count))
+        driver = drivers[-1]
+        driver.tracker.findings.listener, driver.tracker.findings.on_refusal = report.hear, report.hear_refusal
+        driver.serves_a_run = True
+
+        def last_checks() -> None:
+            driver.last_checks()
+            report.watched["simulated operations"] = driver.tracker.operations
+
+        report.last_checks = last_checks
+
+    with contextlib.ExitStack() as simulation, Patches() as patches, doubles_for_a_run():
+        when_warp_starts(patches, begin)
         try:
-            with ovrtx_doubles():
-                yield
+            yield
+            report.last_checks()
         finally:
-            report.watched["simulated operations"] = tracker.operations
+            report.is_watching = False
 
 
-def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
+def _hook_libraries(patches: Patches, watcher: GpuWatcher, owner: threading.Thread) -> None:
     # Imported here, so that a change in a library's internals cannot break the import of this package.
     from ovrtx_device.testing._checker.warp_hooks import watch_warp
 
-    report, owner, simulation = watcher.report, threading.current_thread(), running_tracker()
+    report, simulation = watcher.report, running_tracker()
 
     def current_watcher() -> GpuWatcher | None:
         """A simulation inside the check has GPUs of its own, and checks them itself."""
@@ -139,7 +174,7 @@ def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
     watch_warp(patches, watcher)
     watch_ovrtx(patches, ovrtx_double, current_watcher)  # ovrtx_doubles() puts it in place with no import
     for name, hook in (("torch", on_torch), ("ovstage", on_ovstage), ("ovrtx", on_ovrtx)):
-        when_imported(patches, name, functools.partial(watcher.tell, hook))
+        patches.callback(when_imported(name, functools.partial(watcher.tell, hook)))
 
 
 def _note_untested_version(report: Report, module: ModuleType) -> None:
@@ -149,15 +184,14 @@ def _note_untested_version(report: Report, module: ModuleType) -> None:
         report.warn(f"The checker knows {module.__name__} {span}. With {module.__version__} it may miss some work.")
 
 
-def _stop_in_a_forked_child() -> None:
-    """It cannot use CUDA, and another of the parent's threads may have held the checker's lock."""
+def _after_fork() -> None:
     for watcher in watchers:
         if isinstance(watcher, GpuWatcher):
-            watcher.report.is_watching = False
+            watcher.forked()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_stop_in_a_forked_child)
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _add_notes(error: BaseException, notes: list[object]) -> BaseException:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.history import History
-from ovrtx_device.testing._ordering.reports import Findings, Site
+from ovrtx_device.testing._ordering.reports import Findings
+from ovrtx_device.testing._ordering.sites import Site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
 
 _Work = dict[object, tuple[Use, Buffer]]

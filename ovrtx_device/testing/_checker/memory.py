@@ -7,7 +7,7 @@ import weakref
 
 from ovrtx_device.testing._checker.cuda import Cuda
 from ovrtx_device.testing._ordering.accesses import Buffer, BufferIndex
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 
 _REMEMBERED = 1024
 """How many buffers are kept after their end, so that a late use of one is recognised."""

@@ -1,17 +1,19 @@
-"""What a check has found, watched and missed, as text and as JSON."""
+"""What a check has found, watched and missed in one process. ``summary`` puts that of several into words."""
 
 from __future__ import annotations
 
 import collections
+import dataclasses
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+from ovrtx_device.testing._checker.summary import combined
 from ovrtx_device.testing._ordering.reports import Finding
 
-_NEVER_SEEN = "code that calls CUDA itself, as native extensions do, and child processes"
 _UNSEEN_LIBRARIES = {
     "cupy": "CuPy",
     "jax": "JAX",
@@ -22,42 +24,86 @@ _UNSEEN_LIBRARIES = {
 }
 
 
+def texts_to_accept(texts: Iterable[str] | str, files: Iterable[str | Path] = ()) -> list[str]:
+    """The texts, and the lines of the files. Raises ``ValueError`` for a blank text or a file that cannot be read."""
+    accepted = [texts] if isinstance(texts, str) else list(texts)
+    for text in accepted:
+        if not isinstance(text, str) or not text.strip():
+            raise ValueError(f"To accept a finding, name one of its lines, as in 'renderer.py:120'. Got {text!r}.")
+    for file in files:
+        try:
+            accepted += filter(None, map(str.strip, Path(file).read_text("utf-8-sig").splitlines()))
+        except (OSError, UnicodeError) as error:
+            why = error.strerror if isinstance(error, OSError) else "It is not UTF-8 text"
+            raise ValueError(
+                f"Cannot read the accept file {str(file)!r}: {why}. Check its path and contents."
+            ) from None
+    return accepted
+
+
+def accepting_text(texts: Iterable[str], lines: list[str]) -> str | None:
+    """The first text that one of the lines has as whole words: ``app.py:12`` is not in ``my_app.py:120``."""
+    for text in texts:
+        start, end = (r"\b" if re.match(r"\w", edge) else "" for edge in (text.strip()[0], text.strip()[-1]))
+        if any(re.search(start + re.escape(text.strip()) + end, line) for line in lines):
+            return text
+    return None
+
+
 class Report:
-    """A finding is accepted if one of its lines, as the report prints it, contains one of the texts in ``accept``."""
+    """A finding is accepted if each time that it happens, one of its lines has one of the texts in ``accept``."""
 
     def __init__(self, accept: Iterable[str] | str = (), *, simulated: int | None = None) -> None:
-        texts = [accept] if isinstance(accept, str) else list(accept)
-        for text in texts:
-            if not isinstance(text, str) or not text.strip():
-                raise ValueError(f"To accept a finding, name one of its lines, as in 'renderer.py:120'. Got {text!r}.")
+        self.accept, self.simulated = texts_to_accept(accept), simulated
         self.watched: collections.Counter[str] = collections.Counter()
         self.not_seen: collections.Counter[str] = collections.Counter()
         self.is_watching = True
         self.fault: str | None = None
         """Why the checking stopped before the program did."""
-        self.on_change: Callable[[str], None] = lambda text: None
-        """Hears of each new finding that is not accepted, and of a fault."""
-        self._simulated = simulated
-        self._warnings: list[str] = []
-        self._patterns = {text: _whole_words(text.strip()) for text in texts}
-        self._accepted_by: dict[Finding, str | None] = {}
+        self.on_change: Callable[[], None] = lambda: None
+        """Called when there is something new to tell."""
+        self.last_checks: Callable[[], None] = lambda: None
+        """Looks for what shows only at the end, and completes the counts. It never blocks."""
+        self._warnings: dict[str, None] = {}
+        self._verdicts: dict[Finding, tuple[Finding, str | None]] = {}  # the fault to show, and what accepts it
+        self._recent: dict[Finding, Finding] = {}
 
     @property
     def findings(self) -> list[Finding]:
         """Those that were not accepted."""
-        return [finding for finding, text in self._accepted_by.items() if text is None]
+        return [_counted_as(shown, finding) for finding, (shown, text) in self._verdicts.items() if text is None]
 
     def hear(self, finding: Finding) -> None:
-        if finding in self._accepted_by or not self.is_watching:
+        if not self.is_watching:
             return
-        lines = [str(site) for _, site in finding.steps]
-        matches = (text for text, pattern in self._patterns.items() if any(map(pattern.search, lines)))
-        self._accepted_by[finding] = next(matches, None)
-        if self._accepted_by[finding] is None:
-            self.on_change(str(finding))
+        fault = finding.latest or finding
+        sites = (*(site for _, at in fault.steps for site in (at, at.own)), *fault.stack)
+        text = accepting_text(self.accept, list(map(str, sites))) if self.accept else None
+        if text is None:
+            self._recent.setdefault(finding, fault)
+        if finding not in self._verdicts or (text is None and self._verdicts[finding][1] is not None):
+            self._verdicts[finding] = (fault, text)
+            self.on_change()
+
+    def hear_refusal(self, refusal: Finding) -> None:
+        self.warn(f"Refused at {refusal.steps[-1][1].own.location}: {refusal.headline}")
+
+    def take_recent(self) -> list[Finding]:
+        """The findings that have happened since the last call, each as it then showed."""
+        recent, self._recent = self._recent, {}
+        return list(recent.values())
 
     def warn(self, text: str) -> None:
-        self._warnings.append(text)
+        if self.is_watching and text not in self._warnings:
+            self._warnings[text] = None
+            self.on_change()
+
+    def forget(self) -> None:
+        """For a forked child, whose parent reports all that has happened so far."""
+        for finding in self._verdicts:
+            finding.count = 0
+        for known in (self.watched, self.not_seen, self._verdicts, self._recent):
+            known.clear()
 
     def give_up(self, error: BaseException) -> None:
         """Stop checking. Going on without one wait would give false alarms."""
@@ -71,60 +117,29 @@ class Report:
             f"The program was not affected. This is a fault in ovrtx_device, or it does not know one of these "
             f"versions: {', '.join(loaded)}."
         )
-        self.on_change(self.fault)
+        self.on_change()
 
-    def as_json(self) -> dict[str, Any]:
+    def as_record(self) -> dict[str, Any]:
+        """What ``summary.combined`` takes of each process."""
+        libraries = [_UNSEEN_LIBRARIES[name] for name in _loaded(*_UNSEEN_LIBRARIES)]
+        verdicts = list(self._verdicts.items())
         return {
-            "version": 1,
-            "simulated_gpus": self._simulated,
-            "findings": [_finding_as_json(finding) for finding in self.findings],
-            "accepted": [_finding_as_json(f) | {"accepted_by": by} for f, by in self._accepted_by.items() if by],
-            "watched": dict(sorted(self.watched.items())),
-            "not_seen": self._not_seen(),
+            "findings": [_counted_as(shown, each).as_json() | {"accepted_by": by} for each, (shown, by) in verdicts],
+            "accept": self.accept,
+            "watched": dict(self.watched),
+            "not_seen": dict(self.not_seen),
+            "libraries": libraries + ["torch's own CUDA streams"] * bool(self.simulated and _loaded("torch")),
             "warnings": list(self._warnings),
-            "checker_fault": self.fault,
+            "fault": self.fault,
         }
 
-    def summary(self) -> str:
-        accepted = len(self._accepted_by) - len(self.findings)
-        lines = [_counted(len(self.findings), "finding") + (f", and {accepted} accepted." if accepted else ".")]
-        for finding in self.findings:
-            places = " and ".join(dict.fromkeys(site.location for _, site in finding.steps))
-            lines.append(f"  {finding.kind}, {_counted(finding.count, 'time')}: {places}")
-        unused = self._patterns.keys() - self._accepted_by.values()
-        lines += [f"No finding matched the accepted text {text!r}." for text in sorted(unused)]
-        watched = ", ".join(f"{what} {count:,}" for what, count in sorted(self.watched.items()))
-        lines += [f"Watched: {watched or 'no GPU work at all'}.", f"Not seen: {'; '.join(self._not_seen())}."]
-        return "\n".join([*lines, *self._warnings, *filter(None, [self.fault])])
-
-    def _not_seen(self) -> list[str]:
-        met = [f"{what} ({_counted(count, 'time')})" for what, count in sorted(self.not_seen.items())]
-        libraries = [_UNSEEN_LIBRARIES[name] for name in _loaded(*_UNSEEN_LIBRARIES)]
-        if self._simulated:
-            libraries += ["torch on CUDA"] * len(_loaded("torch")) + ["real ovrtx, for which a double stood in"]
-        return [*met, *libraries, _NEVER_SEEN]
+    def as_json(self) -> dict[str, Any]:
+        return combined([self.as_record()], self.simulated, sees_children=False)
 
 
-def _whole_words(text: str) -> re.Pattern[str]:
-    """So that ``app.py:12`` matches neither ``app.py:120`` nor ``my_app.py:12``."""
-    start, end = (r"\b" if re.match(r"\w", edge) else "" for edge in (text[0], text[-1]))
-    return re.compile(start + re.escape(text) + end)
+def _counted_as(fault: Finding, finding: Finding) -> Finding:
+    return dataclasses.replace(fault, count=finding.count, echoes=dict(finding.echoes))
 
 
 def _loaded(*modules: str) -> list[str]:
     return [name for name in modules if sys.modules.get(name) is not None]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _finding_as_json(finding: Finding) -> dict[str, Any]:
-    steps = [{"what": what, "file": at.file, "line": at.line, "source": at.source} for what, at in finding.steps]
-    return {
-        "kind": finding.kind,
-        "headline": finding.headline,
-        "count": finding.count,
-        "steps": steps,
-        "fix": finding.fix,
-    }

@@ -20,7 +20,7 @@ from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.history import Access
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 
 
 def start_trace() -> bool:

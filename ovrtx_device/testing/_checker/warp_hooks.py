@@ -24,23 +24,34 @@ from ovrtx_device.testing._ordering.warp_geometry import DESTROYS, address_of
 
 _NOT_READY = 600  # cudaErrorNotReady
 _CURRENT_STREAM = 2**64 - 1
-_DOES_WORK = re.compile(r"(?!.*(destroy|create|alloc|_get_)).*_device|memcpy_batch|cuda_graph_(insert|update)_memcpy.*")
+_DOES_WORK = re.compile(
+    r"(?!.*(destroy|create|alloc|_get_)).*_device|memcpy_batch|cuda_graph_(insert|update)_memcpy.*"
+    r"|cuda_graphics_(un)?map|cuda_ipc_open_.*|apic_[gs]et_param|volume_get_active_stats"
+)
 
 
-def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
-    """Warp is not started here, since the program may configure it first."""
-
-    def watch(runtime: Any) -> None:
-        hooks = _WarpHooks(runtime.core, watcher)
-        patches.replace(runtime, "core", lambda core: _WatchedCore(core, hooks))
-        patches.replace(CopyNodes, "point_at", hooks.retargeting)
+def when_warp_starts(patches: Patches, hook: Callable[[Any], object]) -> None:
+    """Call ``hook`` with Warp's runtime, now or once there is one. The program may configure Warp first."""
 
     def starting(start: Callable[..., None]) -> Callable[..., None]:
         def started(runtime: Any, *args: Any, **kwargs: Any) -> None:
             start(runtime, *args, **kwargs)
-            watcher.tell(watch, runtime)
+            context.runtime = runtime  # as Warp is about to
+            hook(runtime)
 
         return started
+
+    if context.runtime is None:
+        patches.replace(context.Runtime, "__init__", starting)
+    else:
+        hook(context.runtime)
+
+
+def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
+    def watch(runtime: Any) -> None:
+        hooks = _WarpHooks(runtime.core, watcher)
+        patches.replace(runtime, "core", lambda core: _WatchedCore(core, hooks))
+        patches.replace(CopyNodes, "point_at", hooks.retargeting)
 
     def seen_by_host(array: Any, by: str) -> None:
         if watcher.buffers.find_seen(array.ptr or 0):
@@ -66,10 +77,7 @@ def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
 
         return exported
 
-    if context.runtime is None:
-        patches.replace(context.Runtime, "__init__", starting)
-    else:
-        watch(context.runtime)
+    when_warp_starts(patches, functools.partial(watcher.tell, watch))
     patches.replace(types.array, "__array_interface__", viewing)
     patches.replace(types.array, "__dlpack__", exporting)
 
@@ -103,6 +111,7 @@ class _WarpHooks:
         self._graphs: dict[int, Graph] = {}  # by the handle of the graph, and of each executable made from it
         self._began: dict[Stream, Graph] = {}
         self._geometry_contexts: dict[int, int] = {}
+        self._unregistered: set[int] = set()
 
     def wrap(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         tell = self._watcher.tell
@@ -192,6 +201,13 @@ class _WarpHooks:
             uses = contiguous_copy_uses(target, source, size, anywhere=False)
             self._watcher.work("Warp copies and fills", None, uses)
 
+    def _after_memset_host(self, _: Any, target: Any, value: Any, size: int, count: int = 1) -> None:
+        if self._watcher.buffers.find_seen(address := address_of(target)):
+            use = Use(View.of_bytes(address, size * count), "a fill", writes=True)
+            self._watcher.work("Warp copies and fills", None, [use])
+
+    _after_memtile_host = _after_memset_host
+
     # Memory. A free is noted first, since another thread can be given the address as soon as it is done.
 
     def _after_alloc_device_async(self, address: int | None, ctx: int, size: int, stream: Any, *_: Any) -> None:
@@ -219,13 +235,21 @@ class _WarpHooks:
 
     def _after_cuda_stream_create(self, handle: int | None, ctx: int, priority: int) -> None:
         if handle:
+            self._unregistered.discard(handle)
             self._watcher.stream_created(handle, StreamFacts(self._gpu(ctx), blocking=True))
+
+    def _before_cuda_stream_register(self, ctx: int, handle: int) -> None:
+        self._unregistered.discard(handle)
+
+    def _before_cuda_stream_unregister(self, ctx: int, handle: int) -> None:
+        self._unregistered.add(handle)
 
     def _before_cuda_stream_destroy(self, ctx: int, handle: int) -> None:
         self._watcher.stream_destroyed(handle)
 
     def _before_cuda_context_set_stream(self, ctx: int, handle: int | None, sync: int) -> None:
-        if sync and (old := self._core.wp_cuda_context_get_stream(ctx)):  # Warp does not wait for the default stream
+        """Warp does not wait for the default stream, nor for one that a collected ``wp.Stream`` has unregistered."""
+        if sync and (old := self._core.wp_cuda_context_get_stream(ctx)) and old not in self._unregistered:
             event = Event(self._gpu(ctx))
             self._watcher.record(event, self._stream(ctx, old))
             self._watcher.wait(self._stream(ctx, handle), event)

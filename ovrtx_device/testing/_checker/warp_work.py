@@ -10,7 +10,7 @@ from typing import Any
 from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses
 from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses
 from ovrtx_device.testing._ordering.warp_geometry import CREATES, address_of, created_geometry

@@ -16,7 +16,8 @@ from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
 from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
 from ovrtx_device.testing._ordering.library_calls import in_library_call
-from ovrtx_device.testing._ordering.reports import Findings, Site, user_site
+from ovrtx_device.testing._ordering.reports import Findings
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
 
 _MOST_GPUS = 64
@@ -59,12 +60,19 @@ class GpuWatcher:
         self.tracker.findings.listener = report.hear
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._ordering, self._guard = self.tracker.ordering, _Guard(report)
+        self.follows_forks = False
         self._streams: dict[object, Stream] = {}
         self._guessed: set[int] = set()  # handles that were first met during a capture
         self._events: dict[int, Event] = {}
         self._captures: dict[Stream, Graph] = {}
+        self._began: dict[int, tuple[Stream, Site]] = {}  # the last capture of each thread
         self._captured_events: dict[Event, Graph] = {}
         self._polled: weakref.WeakSet[Stream | Event] = weakref.WeakSet()
+
+    def forked(self) -> None:
+        """A child can use CUDA only if its parent has not. Another of the parent's threads may have held the lock."""
+        self._guard = _Guard(self.report)
+        self.report.is_watching &= self.follows_forks and not self.tracker.operations
 
     def guarded(self) -> _Guard:
         return self._guard
@@ -186,8 +194,10 @@ class GpuWatcher:
     def repeat(self, stream: Stream, parts: Sequence[RepeatedUses], site: Site) -> None:
         if graph := self._captures.get(stream):
             graph.add_work(stream, [pair for part in parts for pair in part.located], site)
-        else:
-            self.tracker.repeat(stream, parts, site)
+            return
+        if self._captures and (mine := self._began.get(threading.get_ident())) and self._captures.get(mine[0]):
+            self._require_a_capture_on(stream, *mine)
+        self.tracker.repeat(stream, parts, site)
 
     def work(self, what: str, stream: Stream | None, uses: Sequence[Use]) -> None:
         """Note one operation of ``stream``, or of the host, and count it among ``what`` was watched."""
@@ -206,6 +216,7 @@ class GpuWatcher:
 
     def begin_capture(self, stream: Stream) -> Graph:
         self.report.watched["graph captures"] += 1
+        self._began[threading.get_ident()] = (stream, user_site())
         graph = self._captures[stream] = Graph(_MOST_GPUS, self.tracker.findings)
         return graph
 
@@ -220,6 +231,10 @@ class GpuWatcher:
         elif not self.in_library:
             self.report.watched["graph replays"] += 1
             graph.replay(self.tracker, stream, user_site(), self.graph_owned)
+
+    def _require_a_capture_on(self, stream: Stream, captured: Stream, began: Site) -> None:
+        if all(other.gpu != stream.gpu for other in self._captures):
+            self.tracker.report_uncaptured(stream, captured, began)
 
     def _new_stream(self, key: object, facts: StreamFacts) -> Stream:
         self._streams[key] = self._ordering.new_stream(facts.gpu, blocking=facts.blocking)

@@ -115,40 +115,63 @@ def ovrtx_doubles(
         >>> float(doubles.committed("/Ball", "radius"))
         2.0
     """
-    ovstage = import_ovstage() if real_ovstage else _ovstage_if_installed()
-    if version is None:
-        version = ovrtx_release_for(getattr(ovstage, "__version__", None))
-    parsed = re.fullmatch(r"0\.([0-9]+)(?:\.([0-9]+)(\.[0-9]+)?)?", version) if isinstance(version, str) else None
-    if parsed is None or int(parsed[1]) < 4:
-        raise ValueError(f"Expected an ovrtx version from '0.4' up, as a string; found {version!r}.")
-    if pixels is not None and not callable(pixels):
-        raise TypeError(
-            f"Expected pixels to be a function of a source name and a shape, found {type(pixels).__name__}."
-        )
-    if states:
+    if _placed and not _placed[-1].serves_a_run:
         raise RuntimeError(
             "Expected one set of doubles at a time, found one in place. Use it, or leave its block first."
         )
-    state, log = State((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels), call_log.CallLog()
-    set_release(state.version, ".".join(map(str, state.version)) + (parsed[3] or ""))
-    displaced = {"ovrtx": sys.modules["ovrtx"]} if "ovrtx" in sys.modules else {}
-    sys.modules["ovrtx"] = ovrtx
-    states.append(state)
-    call_log.logs.append(log)
-    try:
-        with (
-            installed_as("ovrtx", ovrtx.__version__),
-            intercept_ovstage(ovstage, state.stages, state.committed)
-            if ovstage
-            else contextlib.nullcontext() as values,
-        ):
-            yield Doubles(state, log, values)
-    finally:
-        states.clear()
-        call_log.logs.clear()
-        sys.modules.pop("ovrtx", None)
-        sys.modules.update(displaced)
-        run_all(reversed(state.on_exit))
+    with _Placement(version, pixels, import_ovstage() if real_ovstage else _ovstage_if_installed()) as doubles:
+        yield doubles
+
+
+def doubles_for_a_run() -> contextlib.AbstractContextManager[Doubles]:
+    """``ovrtx_doubles()`` for a whole program, which makes way while the program has a block of its own."""
+    return _Placement(None, None, _ovstage_if_installed(), serves_a_run=True)
+
+
+class _Placement:
+    def __init__(self, version: str | None, pixels: Any, ovstage: Any, *, serves_a_run: bool = False) -> None:
+        if version is None:
+            version = ovrtx_release_for(getattr(ovstage, "__version__", None))
+        parsed = re.fullmatch(r"0\.([0-9]+)(?:\.([0-9]+)(\.[0-9]+)?)?", version) if isinstance(version, str) else None
+        if parsed is None or int(parsed[1]) < 4:
+            raise ValueError(f"Expected an ovrtx version from '0.4' up, as a string; found {version!r}.")
+        if pixels is not None and not callable(pixels):
+            raise TypeError(
+                f"Expected pixels to be a function of a source name and a shape, found {type(pixels).__name__}."
+            )
+        self._state, self._log = State((0, int(parsed[1]), int(parsed[2] or 0)), pixels=pixels), call_log.CallLog()
+        self._release = ".".join(map(str, self._state.version)) + (parsed[3] or "")
+        self._ovstage, self._stack, self.serves_a_run = ovstage, contextlib.ExitStack(), serves_a_run
+
+    def __enter__(self) -> Doubles:
+        for outer in _placed:
+            outer._stack.close()
+        values = self._put()
+        _placed.append(self)
+        return Doubles(self._state, self._log, values)
+
+    def __exit__(self, *error: Any) -> None:
+        _placed.remove(self)
+        steps = [lambda: self._stack.__exit__(*error), *reversed(self._state.on_exit)]
+        run_all([*steps, *(outer._put for outer in _placed)])
+
+    def _put(self) -> CommittedValues | None:
+        state, ovstage = self._state, self._ovstage
+        set_release(state.version, self._release)
+        with contextlib.ExitStack() as stack:
+            stack.callback(sys.modules.update, {"ovrtx": sys.modules["ovrtx"]} if "ovrtx" in sys.modules else {})
+            stack.callback(sys.modules.pop, "ovrtx", None)
+            sys.modules["ovrtx"] = ovrtx
+            for running, own in ((states, state), (call_log.logs, self._log)):
+                running.append(own)  # type: ignore[attr-defined]
+                stack.callback(running.clear)
+            stack.enter_context(installed_as("ovrtx", ovrtx.__version__))
+            values = ovstage and stack.enter_context(intercept_ovstage(ovstage, state.stages, state.committed))
+            self._stack = stack.pop_all()
+        return values  # type: ignore[no-any-return]
+
+
+_placed: list[_Placement] = []
 
 
 def _ovstage_if_installed() -> Any:

@@ -14,7 +14,8 @@ from ovrtx_device.stage._ovstage import import_ovstage, path_text, raw_id, token
 from ovrtx_device.testing._doubles import formats
 from ovrtx_device.testing._doubles.engine import Engine
 from ovrtx_device.testing._doubles.usda import Product
-from ovrtx_device.testing._ordering.reports import Findings, user_site
+from ovrtx_device.testing._ordering.reports import Findings
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher
 

@@ -17,7 +17,8 @@ from ovrtx_device.testing._doubles.tensors import Memory, Tensor, check_release_
 from ovrtx_device.testing._doubles.types import DataAccess, Device, DLDataType, Semantic, dldatatype_of
 from ovrtx_device.testing._doubles.writes import Element, Options, Target
 from ovrtx_device.testing._intercept.call_log import recorded
-from ovrtx_device.testing._ordering.reports import SimulationError, user_site
+from ovrtx_device.testing._ordering.reports import SimulationError
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._simulation.running import has_ended
 
 _TEXT = DLDataType(1, 128)  # a pointer and a length

@@ -22,7 +22,7 @@ from ovrtx_device.testing._doubles.store import Store
 from ovrtx_device.testing._doubles.streams import ConsumerStream
 from ovrtx_device.testing._doubles.types import HANDLE_TYPES
 from ovrtx_device.testing._intercept import call_log
-from ovrtx_device.testing._ordering.reports import Site
+from ovrtx_device.testing._ordering.sites import Site
 
 
 class DestroyedInUseWarning(ResourceWarning, RuntimeWarning):

@@ -12,7 +12,7 @@ from typing import Any
 from ovrtx_device.testing._doubles.engine import Engine, Work
 from ovrtx_device.testing._doubles.types import EventStatus, OperationStatus
 from ovrtx_device.testing._intercept.call_log import recorded
-from ovrtx_device.testing._ordering.reports import Site
+from ovrtx_device.testing._ordering.sites import Site
 
 
 class PendingFetch:

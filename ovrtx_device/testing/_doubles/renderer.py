@@ -17,7 +17,7 @@ from ovrtx_device.testing._doubles.state import State, current_state
 from ovrtx_device.testing._doubles.unmodelled import not_modelled, unmodelled_call
 from ovrtx_device.testing._doubles.usda import Product
 from ovrtx_device.testing._intercept.call_log import recorded
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 
 _attached: weakref.WeakSet[Renderer] = weakref.WeakSet()  # ovrtx lets go of the stage of a renderer that is collected
 

@@ -6,7 +6,8 @@ import bisect
 from dataclasses import dataclass, field, replace
 
 from ovrtx_device.testing._ordering.history import History
-from ovrtx_device.testing._ordering.reports import Advice, Site
+from ovrtx_device.testing._ordering.reports import Advice
+from ovrtx_device.testing._ordering.sites import Site
 from ovrtx_device.testing._ordering.views import View
 
 __all__ = ["Advice", "Buffer", "BufferIndex", "Use", "View"]
@@ -54,7 +55,7 @@ class Buffer:
         return "pinned host memory" if self.gpu is None else f"cuda:{self.gpu}"
 
     def __str__(self) -> str:
-        name = self.label or f"the buffer allocated at {self.site.location}"
+        name = self.label or f"the buffer allocated at {self.site.own.location}"
         return f"{name} ({self.size} bytes, {self.place})"
 
 

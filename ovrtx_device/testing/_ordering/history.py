@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device.testing._ordering.clocks import Clock, Stream, Timeline
-from ovrtx_device.testing._ordering.reports import Advice, Site
+from ovrtx_device.testing._ordering.reports import Advice
+from ovrtx_device.testing._ordering.sites import Site
 from ovrtx_device.testing._ordering.views import View
 
 _FEW = 16

@@ -16,7 +16,7 @@ from ovrtx_device.testing._ordering import advice
 from ovrtx_device.testing._ordering.accesses import Advice
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.hand_offs import Fence, GpuMemory, LibraryWork, gpus_of
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.watcher import Watcher
 
 

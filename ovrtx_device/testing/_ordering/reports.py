@@ -1,19 +1,18 @@
-"""What is found in a program, and the lines of user code to blame."""
+"""What is found in a program. One mistake is one finding, however many faults follow from it."""
 
 from __future__ import annotations
 
 import functools
-import linecache
-import sys
-import threading
-from collections.abc import Callable
-from dataclasses import dataclass
-from types import FrameType
-from typing import NamedTuple, NoReturn
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
-_LIBRARIES = ("warp.", "torch.", "numpy.", "ovrtx.", "ovstage.", "ovrtx_device.", "contextlib.", "weakref.")
-_PROGRAMS = ("warp.examples.", "warp.tests.", "ovrtx_device.demo.")
-"""The parts of those libraries that use them as a user would."""
+from ovrtx_device.testing._ordering.sites import Site, call_stack, is_installed, text_of_line, user_site
+
+_CALLS_SHOWN, _ECHOES_SHOWN = 8, 3
+_FOLLOW_A_WRONG_DEVICE = ("race", "default-stream-order", "freed-in-use")
+
+Step = tuple[str, Site]
 
 
 class SimulationError(AssertionError):
@@ -37,22 +36,8 @@ class NotModelledError(SimulationError):
     """
 
 
-class Site(NamedTuple):
-    """A line of user code."""
-
-    file: str
-    line: int
-
-    @property
-    def location(self) -> str:
-        return f"{self.file}:{self.line}"
-
-    @property
-    def source(self) -> str:
-        return linecache.getline(self.file, self.line).strip()
-
-    def __str__(self) -> str:
-        return self.location + (f": {self.source}" if self.source else "")
+class RefusedCall(SimulationError, RuntimeError):
+    """In a run that goes on after its findings: a call that CUDA would fail, and so one that cannot return."""
 
 
 @dataclass(frozen=True)
@@ -68,54 +53,68 @@ class Advice:
     """The line to blame, if it is not the one running."""
 
 
-_SITES_KEPT = 10_000
-_sites: dict[tuple[int, int], tuple[Site, object]] = {}
-"""By code object and instruction, since finding a line is slow in a long function. The code is kept with its id."""
-
-
-@functools.cache
-def _is_user_code(module: str) -> bool:
-    name = f"{module}."
-    return name.startswith(_PROGRAMS) or not name.startswith(_LIBRARIES)
-
-
-def user_site(start: FrameType | None = None) -> Site:
-    """The innermost line on the stack that belongs neither to this library nor to those that it works with."""
-    start = start or sys._getframe(1)
-    # A library's own thread, such as the one that runs torch's backward pass, works for the main thread.
-    frame = _user_frame(start) or _user_frame(sys._current_frames().get(threading.main_thread().ident or 0)) or start
-    code = frame.f_code
-    if (known := _sites.get((id(code), frame.f_lasti))) is None:
-        if len(_sites) >= _SITES_KEPT:
-            _sites.clear()
-        known = _sites[id(code), frame.f_lasti] = (Site(code.co_filename, frame.f_lineno), code)
-    return known[0]
-
-
-def _user_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and not _is_user_code(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    return frame
-
-
 @dataclass(eq=False)
 class Finding:
-    """One fault, however often the same lines commit it."""
+    """One mistake, as it first showed."""
 
     kind: str
     headline: str
-    steps: tuple[tuple[str, Site], ...]
+    steps: tuple[Step, ...]
     fix: str
+    stack: tuple[Site, ...] = ()
+    """The calls that were under way."""
     count: int = 0
+    """How often the same lines have committed it."""
+    echoes: dict[tuple[str, Site], None] = field(default_factory=dict)
+    """The kind and the line of each other fault that follows from it."""
+    latest: Finding | None = None
+    """The last fault that was counted or folded in, with its own steps and stack."""
+
+    def as_json(self) -> dict[str, Any]:
+        steps = [{"what": what, **at.as_json(), "caller": at.caller and at.caller.as_json()} for what, at in self.steps]
+        return {
+            "kind": self.kind,
+            "headline": self.headline,
+            "count": self.count,
+            "steps": steps,
+            "fix": self.fix,
+            "stack": [site.as_json() for site in self.stack],
+            "echoes": [{"kind": kind, **site.as_json()} for kind, site in self.echoes],
+        }
 
     def __str__(self) -> str:
-        return "\n".join(
-            [self.headline, *(f"  {what}\n    at {site}" for what, site in self.steps), f"Fix: {self.fix}"]
-        )
+        return text_of_finding(self.as_json())
 
     @functools.cached_property
     def error(self) -> SimulationError:
         return SimulationError(str(self))
+
+
+def text_of_finding(finding: dict[str, Any]) -> str:
+    """From its JSON, which is how a finding travels from one process to another."""
+    lines, calls = [finding["headline"]], [text_of_line(call) for call in finding["stack"]]
+    if len(calls) > 1:
+        own = [index for index, call in enumerate(finding["stack"]) if not is_installed(call["file"])]
+        first = max(0, min(len(calls) - _CALLS_SHOWN, *own[-1:], len(calls)))  # the innermost own line always shows
+        shown = calls[first:]
+        if len(shown) > _CALLS_SHOWN:
+            shown[_CALLS_SHOWN // 2 : 1 - _CALLS_SHOWN // 2] = ["..."]
+        lines += [f"  in {shown[0]}", *(f"    > {call}" for call in shown[1:])]
+    for step in finding["steps"]:
+        lines += [f"  {step['what']}", f"    at {text_of_line(step)}"]
+        if step["caller"] and step["caller"] not in finding["stack"]:
+            lines.append(f"    called from {text_of_line(step['caller'])}")
+    return "\n".join([*lines, f"Fix: {finding['fix']}"])
+
+
+def text_of_echoes(finding: dict[str, Any]) -> str:
+    """The other lines at which a finding's mistake showed, or nothing."""
+    named = {(step["file"], step["line"]) for step in finding["steps"]}
+    echoes = (echo for echo in finding["echoes"] if (echo["file"], echo["line"]) not in named)
+    places = list(dict.fromkeys(f"{echo['file']}:{echo['line']}" for echo in echoes))
+    if len(places) > _ECHOES_SHOWN:
+        return f"It also causes faults at {len(places)} other lines, which the JSON report lists."
+    return f"It also causes faults at {' and '.join(places)}." if places else ""
 
 
 class Findings:
@@ -125,36 +124,60 @@ class Findings:
         self.subject = subject
         self.listener: Callable[[Finding], None] | None = None
         """If there is one, it hears of each fault in place of an exception, and the program runs on."""
-        self._found: dict[object, Finding] = {}
+        self.on_refusal: Callable[[Finding], None] = lambda refusal: None
+        """Hears of what raises and is no fault, since the program may catch that."""
+        self._found: list[Finding] = []
+        self._by_key: dict[object, Finding] = {}
 
-    def record(self, headline: str, *steps: tuple[str, Site], fix: str, kind: str = "misuse") -> SimulationError:
-        key = (headline if kind == "misuse" else kind, frozenset(site for _, site in steps))
-        finding = self._found.get(key) or self._found.setdefault(key, Finding(kind, headline, steps, fix))
-        finding.count += 1
+    def record(
+        self, headline: str, *steps: Step, fix: str, kind: str = "misuse", cause: Finding | None = None
+    ) -> Finding:
+        """Count a fault, or fold it into the finding that it follows from. ``cause`` is one that the caller knows of."""
+        fault = Finding(kind, headline, steps, fix, call_stack())
+        keys = list(_keys_of(fault))
+        known = (self._by_key.get(key) for key in [*keys, *_keys_of_causes(fault)])
+        finding = next(filter(None, known), cause or fault)
+        if finding is fault:
+            self._found.append(fault)
+        for key in keys:
+            self._by_key.setdefault(key, finding)
+        if kind == finding.kind and {at for _, at in steps} == {at for _, at in finding.steps}:
+            finding.count += 1
+        else:
+            finding.echoes[kind, steps[-1][1]] = None
+        finding.latest = fault
         if self.listener is not None:
             self.listener(finding)
-        return finding.error
+        return finding
 
-    def found(self, headline: str, *steps: tuple[str, Site], fix: str, kind: str = "misuse") -> None:
-        """Report a fault that the program can run on from. It is raised, unless there is a listener."""
-        error = self.record(headline, *steps, fix=fix, kind=kind)
+    def raise_unless_heard(self, finding: Finding) -> None:
         if self.listener is None:
-            raise error
+            raise finding.error
 
-    def fail(self, headline: str, *steps: tuple[str, Site], fix: str, kind: str = "misuse") -> NoReturn:
-        """Report a fault that the program cannot run on from."""
-        raise self.record(headline, *steps, fix=fix, kind=kind)
+    def found(self, headline: str, *steps: Step, fix: str, kind: str = "misuse") -> None:
+        """Report a fault that the program can run on from. It is raised, unless there is a listener."""
+        self.raise_unless_heard(self.record(headline, *steps, fix=fix, kind=kind))
+
+    def fail(self, headline: str, *steps: Step, fix: str, kind: str = "misuse") -> NoReturn:
+        """Report a fault that the call cannot return from."""
+        self.found(headline, *steps, fix=fix, kind=kind)
+        raise RefusedCall(headline)
+
+    def refuse(self, headline: str, *steps: Step, fix: str) -> NoReturn:
+        """Likewise, for a call that Warp fails with an exception at once. A run that catches that has no fault."""
+        if self.listener is None:
+            self.fail(headline, *steps, fix=fix)
+        self.on_refusal(Finding("refused", headline, steps, fix))
+        raise RefusedCall(f"{headline} {fix}")
 
     def not_modelled(self, what: str) -> NoReturn:
-        fix = "Leave that part out of this test, or run it on a real GPU."
-        finding = Finding(
-            "not-modelled", f"The simulated GPUs do not model {what}.", (("asked for", user_site()),), fix
-        )
-        raise NotModelledError(str(finding))
+        headline, fix = f"The simulated GPUs do not model {what}.", "Leave that part out, or run it on a real GPU."
+        self.on_refusal(refusal := Finding("not-modelled", headline, (("asked for", user_site()),), fix))
+        raise NotModelledError(str(refusal))
 
     def conclude(self, in_flight: BaseException | None) -> None:
         """Raise the first fault, unless an exception is already on its way out. The others become notes."""
-        errors = [] if self.listener else [finding.error for finding in self._found.values()]
+        errors = [] if self.listener else [finding.error for finding in self._found]
         first = in_flight or next(iter(errors), None)
         if first is None:
             return
@@ -165,3 +188,21 @@ class Findings:
             first.add_note(f"And {len(others) - 3} more.")
         if in_flight is None:
             raise first
+
+
+def _keys_of(fault: Finding) -> Iterator[object]:
+    """Faults that share a key are one mistake. All that an installed package does for one call counts as one line."""
+    if fault.kind != "wrong-device":
+        yield fault.headline if fault.kind == "misuse" else fault.kind, frozenset(site.own for _, site in fault.steps)
+        return
+    used = fault.steps[-1][1]
+    yield fault.kind, used.own
+    # A module that relies on the current device goes wrong at each of its launches, if its caller has not set that.
+    callers = (site for site in reversed(fault.stack) if site.file != used.file and not is_installed(site.file))
+    if used.caller is None and (caller := next(callers, None)):
+        yield fault.kind, caller, used.file
+
+
+def _keys_of_causes(fault: Finding) -> list[object]:
+    """Work on the wrong GPU is on the wrong stream too."""
+    return [("wrong-device", site.own) for _, site in fault.steps] if fault.kind in _FOLLOW_A_WRONG_DEVICE else []

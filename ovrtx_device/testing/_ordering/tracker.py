@@ -10,10 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device.testing._ordering.accesses import Buffer, BufferIndex, Use
-from ovrtx_device.testing._ordering.clocks import Clock, Ordering, Stream
+from ovrtx_device.testing._ordering.clocks import Clock, Ordering, Stream, Timeline
 from ovrtx_device.testing._ordering.history import Access, History, Operation
-from ovrtx_device.testing._ordering.reports import Advice, Findings, Site, user_site
+from ovrtx_device.testing._ordering.reports import Advice, Finding, Findings
+from ovrtx_device.testing._ordering.sites import Site, user_site
 
+_MISSED_WAITS_KEPT = 64
 _ONE_DEVICE = (
     "Resolve the device once with resolve_device(...) and pass it as device= to every allocation and launch. "
     'A bare "cuda" is Warp\'s current GPU, which need not be GPU 0.'
@@ -49,6 +51,8 @@ class Tracker:
         self.operations = self.library_operations = 0
         self._advice: Advice | None = None
         self._last_raced: dict[Site, int] = {}  # for each line, the last operation that was found to race with it
+        # For each stream that failed to wait for a timeline: how much work that had by then, and the finding.
+        self._missed_waits: dict[tuple[Stream | None, Timeline | None], tuple[int, Finding]] = {}
 
     def allocated(self, address: int, size: int, gpu: int | None, pool_stream: Stream | None = None) -> Buffer:
         buffer = Buffer(address, size, gpu, pool_stream is not None, user_site())
@@ -71,6 +75,7 @@ class Tracker:
                     (f"freed on {self.ordering.default_streams[gpu]}, which does not wait for that stream", site),
                     fix=_KEEP_THE_ARRAY,
                     kind="freed-in-use",
+                    cause=self._missed_wait_for(_latest(in_use), [stream for stream, _ in self._missed_waits]),
                 )
         buffer.ended = buffer.ended or ("freed", site, "Keep the array that owns the memory for as long as its views.")
         buffer.history = History()
@@ -170,6 +175,17 @@ class Tracker:
                 f"Used after it was {how}: {buffer}.", (how, where), step, fix=fix, kind="used-after-end"
             )
 
+    def report_uncaptured(self, stream: Stream, captured: Stream, began: Site) -> None:
+        """Work went to ``stream`` during a capture that has no stream on its GPU."""
+        self.findings.found(
+            f"Wrong device: work on cuda:{stream.gpu} runs at once, and is in no graph, since the capture is on "
+            f"cuda:{captured.gpu}.",
+            (f"the capture of {captured} began", began),
+            (f"queued on {stream}", user_site()),
+            fix="Give wp.ScopedCapture the device of the work. With no device, it captures Warp's current one.",
+            kind="wrong-device",
+        )
+
     def _site(self) -> Site:
         return (self._advice and self._advice.site) or user_site()
 
@@ -224,7 +240,19 @@ class Tracker:
         elif isinstance(previous := earlier.owner, Buffer) and previous is not buffer and previous.ended:
             kind, headline, fix = "freed-in-use", f"Freed while in use: {previous}.", _KEEP_THE_TENSOR
             steps[1] = (f"freed, given to a new tensor, and {steps[1][0]}", steps[1][1])
-        self.findings.found(headline, *steps, fix=fix, kind=kind)
+        is_users = advice is None and earlier.operation.advice is None  # each hand-off needs a fence of its own
+        cause = self._missed_wait_for(earlier, [stream]) if is_users else None
+        finding = self.findings.record(headline, *steps, fix=fix, kind=kind, cause=cause)
+        if is_users and cause is None and (timeline := earlier.operation.timeline):
+            if len(self._missed_waits) >= _MISSED_WAITS_KEPT:
+                self._missed_waits.clear()
+            self._missed_waits[stream, timeline] = (timeline.length, finding)
+        self.findings.raise_unless_heard(finding)
+
+    def _missed_wait_for(self, access: Access, streams: list[Stream | None]) -> Finding | None:
+        """The race whose missing wait, on one of ``streams``, would have covered ``access`` too."""
+        missed = (self._missed_waits.get((stream, access.operation.timeline)) for stream in streams)
+        return next((finding for length, finding in filter(None, missed) if access.operation.count <= length), None)
 
 
 def _accesses(

@@ -14,7 +14,6 @@ from ovrtx_device._device import resolve_device
 from ovrtx_device.testing._doubles.module import ovrtx as ovrtx_double
 from ovrtx_device.testing._intercept.ovrtx import watch_ovrtx
 from ovrtx_device.testing._intercept.patching import Patches
-from ovrtx_device.testing._ordering.reports import SimulationError
 from ovrtx_device.testing._ordering.tracker import running
 from ovrtx_device.testing._simulation.running import drivers, running_driver
 from ovrtx_device.typing import DeviceLike
@@ -68,6 +67,12 @@ def _real_garbage_set_aside() -> Iterator[None]:
         gc.unfreeze()
 
 
+def gpu_count(given: int | str) -> int:
+    if not 1 <= (count := int(given)) <= _MOST_GPUS:
+        raise ValueError(f"Expected from 1 to {_MOST_GPUS} GPUs, found {count}.")
+    return count
+
+
 @contextlib.contextmanager
 def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     """Give Warp ``count`` simulated GPUs in place of any real ones, and check the work that is done on them.
@@ -80,7 +85,7 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
             graph capture; or a double's mapping or operation was left open. It is raised by the call at fault where
             that is possible, and again on exit if it was caught.
         NotModelledError: The program did something that cannot be simulated.
-        RuntimeError: Another simulation is running.
+        RuntimeError: Another such block is open. The simulation of a checked run makes way for this one.
 
     Example:
         >>> import warp as wp
@@ -92,9 +97,9 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     """
     if isinstance(count, bool) or not isinstance(count, int):
         raise TypeError(f"Expected the number of GPUs as an int, found {count!r}.")
-    if not 1 <= count <= _MOST_GPUS:
-        raise ValueError(f"Expected from 1 to {_MOST_GPUS} GPUs, found {count}.")
-    if drivers:
+    gpu_count(count)
+    wp.init()  # at which the simulation of a checked run begins
+    if (outer := running_driver()) and not outer.serves_a_run:
         raise RuntimeError(
             "There can be one simulation at a time, and one is running. Use it, or leave its block first."
         )
@@ -108,12 +113,13 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     running.append(tracker)
     try:
         with _real_garbage_set_aside(), warp_patches.installed(driver) as devices, Patches() as patches:
-            watch_ovrtx(patches, ovrtx_double, running_driver)  # the demo uses it outside ovrtx_doubles()
+            if outer is None:
+                watch_ovrtx(patches, ovrtx_double, running_driver)  # the demo uses it outside ovrtx_doubles()
+            else:
+                tracker.findings.on_refusal = outer.tracker.findings.on_refusal
             try:
                 yield SimulatedGpus(driver, devices)
-                with contextlib.suppress(SimulationError):  # it is recorded, and raised below in its turn
-                    driver.memory.check_pinned()
-                tracker.report_left_open()
+                driver.last_checks()
             finally:
                 # Released before the devices end, since the collector may run a binding's finalizer at any moment.
                 # Kept until the verdict: freeing what the hand-offs keep alive would be reported as a fault.
@@ -122,6 +128,8 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
         tracker.findings.conclude(error)
         raise
     finally:
-        drivers.clear()
+        drivers.remove(driver)
+        if outer is not None:
+            outer.tracker.operations += tracker.operations
         running.remove(tracker)
     tracker.findings.conclude(None)

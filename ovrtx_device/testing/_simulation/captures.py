@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from ovrtx_device.testing._ordering.clocks import Event, Stream
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 from ovrtx_device.testing._simulation.graphs import Graph
 

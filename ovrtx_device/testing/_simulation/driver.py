@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from ovrtx_device.testing._ordering.clocks import Clock, Event, Stream
 from ovrtx_device.testing._ordering.history import History
 from ovrtx_device.testing._ordering.library_calls import in_library_call
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.reports import SimulationError
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 from ovrtx_device.testing._ordering.warp_calls import contiguous_copy_uses
 from ovrtx_device.testing._ordering.warp_kernels import WarpMemory
@@ -52,6 +53,9 @@ class SimulatedDriver:
         """Held by Warp's native calls and by the wrappers of ovrtx and ovstage, since the tracker is not made for
         threads. CPU launches, torch operators, host reads and frees do not take it."""
         self.kept_until_verdict: list[object] = []
+        self.serves_a_run = False
+        self.registered: set[int] = set()
+        """The streams that Warp's native library knows. Collecting any one wrapper of a stream unregisters it."""
         self.has_torch_tensors = False
         """Whether torch has "started CUDA" here, so that our calls join its stream, which is the default one."""
         self._ordering = self.tracker.ordering
@@ -65,6 +69,11 @@ class SimulatedDriver:
 
     def guarded(self) -> contextlib.AbstractContextManager[object]:
         return self.lock
+
+    def last_checks(self) -> None:
+        with contextlib.suppress(SimulationError):  # it is recorded, and raised in its turn
+            self.memory.check_pinned()
+        self.tracker.report_left_open()
 
     def adopt(self, address: int, size: int, gpu: int | None) -> None:
         """The simulation allocated this memory itself, but the library may have lent it out before."""

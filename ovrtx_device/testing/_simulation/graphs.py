@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from ovrtx_device.testing._ordering.accesses import Use
 from ovrtx_device.testing._ordering.clocks import Event, Ordering, Stream
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._simulation.memory import Memory
 
 

@@ -14,9 +14,10 @@ from ovrtx_device._core import torch_order
 from ovrtx_device._core.device import DeviceAdapter
 from ovrtx_device._core.ring import Ring
 from ovrtx_device.graphs._captured import _Captured
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
 from ovrtx_device.testing._simulation.graphs import Graph, Node
+from ovrtx_device.testing._simulation.running import running_driver
 
 _FIX_STALE = (
     "Pass what changes as an argument of the call, or keep it in an array that you refill. A graph keeps every "
@@ -41,7 +42,8 @@ def wrap_library(driver: SimulatedDriver, patch: Callable[..., None]) -> None:
 
     def check_and_replay(captured: Any, recording: Any, array: wp.array, arguments: tuple[Any, ...]) -> None:
         # A test may have mocked the capture.
-        if captured._device.is_cuda and isinstance(recording.graph, wp.Graph) and recording.graph.graph_exec:
+        is_ours = running_driver() is driver and captured._device.is_cuda
+        if is_ours and isinstance(recording.graph, wp.Graph) and recording.graph.graph_exec:
             target = array if recording.staging is None else recording.staging
             graph = driver.graphs[recording.graph.graph.value]
             _require_fresh(driver, graph, lambda: captured._function(target, *arguments))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.library_calls import in_library_call
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 
 GPU_BYTES = 4 << 30

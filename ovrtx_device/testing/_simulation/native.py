@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._ordering.warp_calls import copy_uses, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS
 from ovrtx_device.testing._simulation import kernels

@@ -10,11 +10,11 @@ if TYPE_CHECKING:  # it uses Warp's internals, which importing the package must 
     from ovrtx_device.testing._simulation.driver import SimulatedDriver
 
 drivers: list[SimulatedDriver] = []
-"""The driver of the ``simulated_gpus`` block that is running, if any. The block adds and removes it."""
+"""The driver of each ``simulated_gpus`` block that is open: that of a checked run, and then the program's own."""
 
 
 def running_driver() -> SimulatedDriver | None:
-    return drivers[0] if drivers else None
+    return drivers[-1] if drivers else None
 
 
 class EndedDevice(wp.Device):  # type: ignore[misc]

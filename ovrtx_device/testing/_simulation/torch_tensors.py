@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ovrtx_device._core.dlpack_types import CUDA
 from ovrtx_device.testing._ordering.accesses import Use, View
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
 from ovrtx_device.testing._simulation.graphs import Work
 from ovrtx_device.testing._simulation.running import running_driver

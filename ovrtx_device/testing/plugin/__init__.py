@@ -38,6 +38,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     _checked.add_options(group)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    _checked.begin_early(early_config)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     for need in _needs.NEEDS:
         config.addinivalue_line("markers", f"{need.marker}: needs {need.what}; skipped only if known to be absent")

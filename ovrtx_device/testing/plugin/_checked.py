@@ -1,21 +1,29 @@
-"""``--check-gpus``: the whole run is watched as by ``checked_gpus``, and a finding fails the test that caused it."""
+"""``--check-gpus`` and ``--simulate-gpus``: the run is checked as by ``ovrtx-device check``, from inside pytest."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator
-from typing import Any
+import os
+from unittest import mock
 
 import pytest
 
-from ovrtx_device.testing._checker.api import watching, why_there_is_no_gpu
-from ovrtx_device.testing._checker.report import Report
-from ovrtx_device.testing._ordering.reports import Finding
-from ovrtx_device.testing.plugin import _skips
+from ovrtx_device.testing._checker.api import why_there_is_no_gpu
+from ovrtx_device.testing._checker.report import texts_to_accept
+from ovrtx_device.testing._checker.summary import summary_of
+from ovrtx_device.testing._intercept.imports import when_imported
+from ovrtx_device.testing._ordering.reports import text_of_finding
+from ovrtx_device.testing._run.folder import RunFolder
+from ovrtx_device.testing._run.process import watch_process, watches
+from ovrtx_device.testing._run.startup import BLAME_PLUGIN, children_watched
+from ovrtx_device.testing._simulation.api import gpu_count
 
 
 def add_options(group: pytest.OptionGroup) -> None:
     group.addoption("--check-gpus", action="store_true", help="watch the real GPUs, and fail tests that misuse them")
+    group.addoption(
+        "--simulate-gpus", type=gpu_count, metavar="N", help="the same on N simulated GPUs, with no real one"
+    )
     group.addoption(
         "--check-gpus-accept",
         action="append",
@@ -23,63 +31,59 @@ def add_options(group: pytest.OptionGroup) -> None:
         metavar="LINE",
         help="let a known finding pass, named by one of its lines: 'viewer.py:120', or words in it",
     )
+    group.addoption(
+        "--check-gpus-accept-file", action="append", default=[], metavar="FILE", help="a file with one such text a line"
+    )
+
+
+def begin_early(config: pytest.Config) -> None:
+    """Before any ``conftest.py``, which may ask Warp for its GPUs."""
+    options = config.known_args_namespace
+    if options.simulate_gpus and not watches:
+        with contextlib.suppress(ValueError):  # which configure reports
+            accept = texts_to_accept(options.check_gpus_accept, options.check_gpus_accept_file)
+            config.pluginmanager.register(_CheckedRun(config, options.simulate_gpus, accept))
 
 
 def configure(config: pytest.Config) -> None:
-    if not config.getoption("check_gpus"):
-        return
-    if reason := why_there_is_no_gpu():
-        raise pytest.UsageError(f"--check-gpus has no GPU to watch: {reason} Use the `simulated` fixture instead.")
+    options = config.option
+    if options.check_gpus and (options.simulate_gpus or (watches and watches[-1].report.simulated)):
+        raise pytest.UsageError("--check-gpus watches real GPUs, and this run has simulated ones. Choose one kind.")
     try:
-        config.pluginmanager.register(_CheckedRun(Report(config.getoption("check_gpus_accept")), config))
+        accept = texts_to_accept(options.check_gpus_accept, options.check_gpus_accept_file)
     except ValueError as error:
-        raise pytest.UsageError(str(error)) from None
+        pytest.exit(str(error), returncode=2)
+    if watches:  # the run began early, or this is an xdist worker, or it is under `ovrtx-device check`
+        report = watches[-1].report
+        if options.simulate_gpus not in (None, report.simulated):
+            raise pytest.UsageError("--simulate-gpus differs from the GPUs of the check around it. Leave it out.")
+        report.accept = list(dict.fromkeys(report.accept + accept))
+    elif options.check_gpus and (reason := why_there_is_no_gpu()):
+        raise pytest.UsageError(f"--check-gpus has no GPU to watch: {reason} Use --simulate-gpus 2 instead.")
+    elif options.check_gpus or options.simulate_gpus:
+        config.pluginmanager.register(_CheckedRun(config, options.simulate_gpus, accept))
 
 
 class _CheckedRun:
-    def __init__(self, report: Report, config: pytest.Config) -> None:
-        self._report, self._block = report, contextlib.ExitStack()
-        self._blamed: dict[Finding, int] = {}  # how many times each had happened when it last failed a test
-        self._summaries: list[str] = []
-        self._block.enter_context(watching(report))
-        config.add_cleanup(self._block.close)
-
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        result = yield
-        if text := self._take_new_findings():
-            if result.failed:
-                result.sections.append(("ovrtx_device: checked GPUs", text))
-            else:
-                _skips.fail(result, text)
-        return result
+    def __init__(self, config: pytest.Config, simulate: int | None, accept: list[str]) -> None:
+        self._folder, self._stack, self._text = RunFolder(simulate, accept), contextlib.ExitStack(), ""
+        config.add_cleanup(self._folder.remove)
+        config.add_cleanup(self._stack.close)
+        changed = {name: value for name, value in self._folder.environment().items() if os.environ.get(name) != value}
+        self._stack.enter_context(mock.patch.dict(os.environ, changed))
+        self._stack.enter_context(children_watched(self._folder.path, when_imported))
+        self._stack.callback(watch_process(self._folder.path).close)
+        config.pluginmanager.import_plugin(BLAME_PLUGIN)
 
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._block.close()
-        unblamed = self._take_new_findings()  # what was left open, or happened outside any test
-        failed, summary = bool(unblamed or self._report.fault), f"{unblamed}\n{self._report.summary()}".lstrip()
-        if (output := getattr(session.config, "workeroutput", None)) is not None:  # a worker of pytest-xdist
-            output["ovrtx_device_check"] = (failed, summary)
-        elif not self._summaries:
-            self._conclude(session, failed, summary)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_testnodedown(self, node: Any) -> None:
-        if outcome := getattr(node, "workeroutput", {}).get("ovrtx_device_check"):
-            self._conclude(node.config.pluginmanager.get_plugin("session"), *outcome)
+        self._stack.close()
+        report = self._folder.report(is_over=True)
+        self._text = "\n\n".join([*map(text_of_finding, report["findings"]), summary_of(report)])
+        passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+        if passed and (report["findings"] or report["checker_fault"]):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         terminalreporter.section("checked GPUs")
-        terminalreporter.line("\n".join(self._summaries))
-
-    def _conclude(self, session: pytest.Session, failed: bool, summary: str) -> None:
-        self._summaries.append(summary)
-        session.testsfailed += failed
-        if failed and session.exitstatus == pytest.ExitCode.OK:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-    def _take_new_findings(self) -> str:
-        news = [finding for finding in self._report.findings if finding.count > self._blamed.get(finding, 0)]
-        self._blamed.update({finding: finding.count for finding in news})
-        return "\n\n".join(map(str, news))
+        terminalreporter.line(self._text)

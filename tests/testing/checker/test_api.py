@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import warp as wp
+from ovrtx_device.testing._checker.imports import when_imported
 from warp._src import context, types
 
 from ovrtx_device.testing import SimulationError, checked_gpus, simulated_gpus
 from ovrtx_device.testing._checker import api, warp_work
-from ovrtx_device.testing._checker.imports import when_imported
 from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.tracker import Tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher

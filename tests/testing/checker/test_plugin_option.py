@@ -21,7 +21,7 @@ def pytest_configure(config):
 TESTS = """
 import pytest, warp as wp
 from ovrtx_device.testing._ordering.watcher import running_watcher
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 from tests.gpu_support import non_blocking_stream
 
 @pytest.mark.parametrize("case", ["wrong", "right", "wrong_again"])

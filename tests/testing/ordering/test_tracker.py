@@ -10,7 +10,7 @@ import pytest
 from ovrtx_device.testing import SimulationError
 from ovrtx_device.testing._ordering.accesses import Advice, Use, View
 from ovrtx_device.testing._ordering.clocks import Event
-from ovrtx_device.testing._ordering.reports import user_site
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
 
 BASE, SIZE = 4096, 512

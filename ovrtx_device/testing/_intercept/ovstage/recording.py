@@ -12,7 +12,7 @@ from ovrtx_device.testing._intercept import call_log
 from ovrtx_device.testing._intercept.ovstage.arguments import handle_of
 from ovrtx_device.testing._intercept.ovstage.history import StageHistory, Stages
 from ovrtx_device.testing._intercept.patching import Depth, Intercepted, Patches
-from ovrtx_device.testing._ordering.reports import Site, user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
 
 _RECORDED = {
     "Stage": "__init__ destroy query query_from_path_list write_attribute write_attributes read_attributes "

@@ -1,8 +1,10 @@
-"""Hooking a library when the program imports it. Importing it first could change what the program gets."""
+"""Hooking a library when the program imports it. Importing it first could change what the program gets.
+
+It imports nothing of this package, because ``startup`` loads it before anything else.
+"""
 
 from __future__ import annotations
 
-import importlib.abc
 import importlib.util
 import sys
 from collections.abc import Callable
@@ -10,19 +12,17 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from ovrtx_device.testing._intercept.patching import Patches
 
-
-def when_imported(patches: Patches, name: str, hook: Callable[[ModuleType], object]) -> None:
-    """Call ``hook`` with the module now if it is imported, and otherwise when it is, until ``patches`` are undone."""
+def when_imported(name: str, hook: Callable[[ModuleType], object]) -> Callable[[], None]:
+    """Call ``hook`` with the module now if it is imported, and otherwise when it is, until the result is called."""
     if module := sys.modules.get(name):
         hook(module)
     finder = _Finder(name, hook)  # also then, since that one may be a double with the real library still to come
     sys.meta_path.insert(0, finder)
-    patches.callback(finder.remove)
+    return finder.remove
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     def __init__(self, name: str, hook: Callable[[ModuleType], object]) -> None:
         self._name, self._hook, self._searching = name, hook, False
 

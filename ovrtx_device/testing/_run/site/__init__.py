@@ -1,0 +1,1 @@
+"""The folder that a checked program has on its PYTHONPATH."""
