@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
@@ -42,7 +42,7 @@ class Finding:
     fix: str
 
 
-def gather(timeout: float) -> dict[str, Any]:
+def gather(timeout: float, required: Sequence[str] = ()) -> dict[str, Any]:
     """The whole report, as JSON types. Starts neither Warp nor any driver in this process."""
     lists = _survey.survey((*APIS, "warp"), timeout)
     devices = every_device(lists)
@@ -57,6 +57,7 @@ def gather(timeout: float) -> dict[str, Any]:
     }
     worker, ordinal, rank_findings = _worker(len(gpus))
     findings = [
+        *_required(required, lists, versions),
         *_cuda(lists, versions),
         *_libraries_without_a_list(lists, have_gpus=bool(gpus)),
         *_packages(lists, versions),
@@ -91,6 +92,14 @@ def _worker(count: int) -> tuple[dict[str, Any] | None, int | None, list[Finding
         return None, None, findings
     found = {"launcher": worker.launcher, "local_rank": worker.local_rank, "local_size": worker.local_size}
     return found | {"device": None if ordinal is None else f"cuda:{ordinal}"}, ordinal, findings
+
+
+def _required(required: Sequence[str], lists: Survey, versions: Versions) -> Iterator[Finding]:
+    if "gpu" in required and not lists["cuda"].entries:
+        yield Finding("gpu-required", "error", "--require gpu was given, and CUDA listed no GPU.", _INSTALL_DRIVER)
+    if "ovrtx" in required and not versions["ovrtx"]:
+        fix = "Install ovrtx in this Python environment."
+        yield Finding("ovrtx-required", "error", "--require ovrtx was given, and it is not installed.", fix)
 
 
 def _cuda(lists: Survey, versions: Versions) -> Iterator[Finding]:

@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         gpu_count(args.simulate)
     elif reason := api.why_there_is_no_gpu():
         raise RuntimeError(f"There is no GPU to watch: {reason} Add --simulate 2 to run on two simulated GPUs.")
-    rank, announced = global_rank(), set[object]()
+    rank, announced, seen_at = global_rank(), set[object](), 0
     path = args.json and _file_for_rank(args.json.absolute(), rank)
     prefix = "ovrtx-device check" + ("" if rank is None else f" (rank {rank})")
 
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
             if seen_at != (seen_at := folder.changed_at()):
                 update()
 
-    folder, seen_at = RunFolder(args.simulate, accept), 0
+    folder = RunFolder(args.simulate, accept)
     try:
         update()  # a path that cannot be written shows before the program runs
         program = ["-m", *command] if args.module is not None else ["--", *command]

@@ -17,12 +17,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--timeout", type=_seconds, default=1.8, metavar="SECONDS", help="how long to wait for drivers (default: 1.8)"
     )
+    parser.add_argument(
+        "--require", action="append", default=[], choices=["gpu", "ovrtx"], help="exit with 1 if this is absent"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     from ovrtx_device.cli._doctor_report import gather
 
-    report = gather(args.timeout)
+    report = gather(args.timeout, args.require)
     print(json.dumps(report, indent=2) if args.json else as_text(report))
     return 0 if report["ok"] else 1
 

@@ -61,6 +61,8 @@ def watch_torch(patches: Patches, watcher: GpuWatcher, owner: threading.Thread) 
         patches.replace(torch.cuda.CUDAGraph, name, getattr(hooks, name))
     if threading.current_thread() is owner:
         patches.enter_context(_Operators(hooks))
+    else:
+        watcher.report.not_seen["torch's operators, because another thread imported it"] += 1
 
 
 class _Operators(TorchDispatchMode):  # type: ignore[misc]

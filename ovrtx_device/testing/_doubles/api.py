@@ -162,13 +162,14 @@ class _Placement:
             stack.callback(sys.modules.update, {"ovrtx": sys.modules["ovrtx"]} if "ovrtx" in sys.modules else {})
             stack.callback(sys.modules.pop, "ovrtx", None)
             sys.modules["ovrtx"] = ovrtx
-            for running, own in ((states, state), (call_log.logs, self._log)):
-                running.append(own)  # type: ignore[attr-defined]
-                stack.callback(running.clear)
+            states.append(state)
+            stack.callback(states.clear)
+            call_log.logs.append(self._log)
+            stack.callback(call_log.logs.clear)
             stack.enter_context(installed_as("ovrtx", ovrtx.__version__))
             values = ovstage and stack.enter_context(intercept_ovstage(ovstage, state.stages, state.committed))
             self._stack = stack.pop_all()
-        return values  # type: ignore[no-any-return]
+        return values
 
 
 _placed: list[_Placement] = []

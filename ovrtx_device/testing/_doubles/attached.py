@@ -11,6 +11,7 @@ from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS
 from ovrtx_device.stage._columns import read_by_path
 from ovrtx_device.stage._operations import write_floor
 from ovrtx_device.stage._ovstage import import_ovstage, path_text, raw_id, token_text
+from ovrtx_device.stage._prims import Prims
 from ovrtx_device.testing._doubles import formats
 from ovrtx_device.testing._doubles.engine import Engine
 from ovrtx_device.testing._doubles.usda import Product
@@ -58,12 +59,30 @@ class Attachment:
 def report_step_in_flight(engine: Engine, call: str) -> None:
     """Report ``call`` if a step is still running. An exception that is on its way out is not replaced."""
     if engine.is_strict and (step := engine.step_in_flight()) and step.step_site:
-        watcher = running_watcher()
-        tracker = watcher.tracker if watcher else running_tracker()
-        findings = tracker.findings if tracker else Findings()
+        findings = _findings()
         report = findings.record if sys.exception() else findings.found
         steps = ("started by Renderer.step_async", step.step_site), (call, user_site())
         report(f"Step in flight: {call} was called before the wait for a step.", *steps, fix=_WAIT_FOR_THE_STEP)
+
+
+def report_missing_cameras(engine: Engine, path: str, product: Product) -> None:
+    if not (engine.is_strict and product.cameras):
+        return
+    if engine.stage is None:
+        missing = [camera for camera in product.cameras if not engine.scene.may_have(camera, beside=path)]
+    else:
+        with Prims.open(engine.stage, list(dict.fromkeys(product.cameras))) as cameras:
+            missing = cameras.missing()
+    if missing:
+        headline = f"No such camera: the render product {path} draws from {missing[0]}, which the scene does not have."
+        fix = "Correct the product's `camera` relationship, or add that prim before the step."
+        _findings().found(headline, ("stepped", user_site()), fix=fix)
+
+
+def _findings() -> Findings:
+    watcher = running_watcher()
+    tracker = watcher.tracker if watcher else running_tracker()
+    return tracker.findings if tracker else Findings()
 
 
 def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> list[NDArray[Any]]:
@@ -98,7 +117,8 @@ def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict
             product.window = [float(edge) for edge in windows.get(path, ())]
             if (mode := modes.get(path)) is not None:  # authored as a string, or as a token
                 product.render_mode = mode.tobytes().decode() if mode.itemsize == 1 else token_text(dictionary, mode[0])
-            product.cameras, product.eco_mode = len(cameras.get(path, ())), bool(eco_modes.get(path, True))
+            product.cameras = [path_text(dictionary, target) for target in cameras.get(path, ())]
+            product.eco_mode = bool(eco_modes.get(path, True))
             product.gpu_camera_reads = gpu_camera_reads
             product.graph_outputs = graph_outputs & set(sources)
             products[path] = product

@@ -27,8 +27,8 @@ class GpuTransformFaults:
                     self._frozen[path, source] = wp.clone(image)
                 else:
                     wp.copy(image, last)
-            elif self._release == (0, 7) and product.gpu_camera_reads and product.cameras > 1:
-                _swap_first_tiles(image, product.cameras, in_use)
+            elif self._release == (0, 7) and product.gpu_camera_reads and len(product.cameras) > 1:
+                _swap_first_tiles(image, len(product.cameras), in_use)
 
 
 def _swap_first_tiles(image: wp.array, cameras: int, in_use: list[Any]) -> None:

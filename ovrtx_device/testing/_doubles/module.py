@@ -5,6 +5,7 @@ It has no ``__file__``, since nothing is installed. It holds no state, so one te
 
 from __future__ import annotations
 
+import importlib.abc
 import importlib.machinery
 import os
 from types import ModuleType
@@ -37,6 +38,16 @@ def _missing(name: str) -> NoReturn:
     )
 
 
+class _Loader(importlib.abc.Loader):
+    """For the ``import ovrtx`` in the middle of which a checked run puts the double in place."""
+
+    def create_module(self, spec: object) -> ModuleType:
+        return ovrtx
+
+    def exec_module(self, module: ModuleType) -> None:
+        """It is complete."""
+
+
 _EXPORTS = {
     types: "AftermathMode AttributeFilterMode BindingFlag DataAccess Device DLDataType EventStatus FilterKind "
     "MotionBvh OperationCounter OperationStatus PrimMode RendererConfig SelectionFillMode SelectionGroupStyle "
@@ -48,7 +59,7 @@ _EXPORTS = {
     renderer: "Renderer",
 }
 ovrtx = ModuleType("ovrtx", "A test double of ovrtx, from ovrtx_device.testing.")
-ovrtx.__spec__ = importlib.machinery.ModuleSpec("ovrtx", None)
+ovrtx.__spec__ = importlib.machinery.ModuleSpec("ovrtx", _Loader())
 vars(ovrtx).update(
     {name: getattr(source, name) for source, names in _EXPORTS.items() for name in names.split()},
     __getattr__=_missing,

@@ -84,6 +84,8 @@ class Renderer(scene_calls.Renderer):
             not_modelled("ovrtx's dump of its scene")
         if unknown := set(paths) - set(products):
             raise RuntimeError(f"There is no render product {min(unknown)}; the scene has {list(products)}.")
+        for path in paths:
+            attached.report_missing_cameras(self._engine, path, products[path])
         result = self._frames.step({path: products[path] for path in paths}, delta_time, ordinal)
         return Operation(self._engine, result=result, is_fetched=True, step_site=user_site())
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import re
 
+from ovrtx_device._core.prim_paths import lineage
 from ovrtx_device.testing._doubles.types import PrimMode
 from ovrtx_device.testing._doubles.usda import Layers, Prim, Product, find_products
 
@@ -78,6 +79,11 @@ class Scene:
                 raise RuntimeError(f"There is no prim {path}.")
             raise RuntimeError(f"{path} has no attribute {attribute!r}. Author it, or use PrimMode.CREATE_NEW.")
         return found
+
+    def may_have(self, path: str, *, beside: str) -> bool:
+        """Whether the prim is there, or could come from a layer that is not read, as the one ``beside`` it could."""
+        near = (self.prims[other] for other in (*lineage(path), beside) if other in self.prims)
+        return path in self.prims or any(prim.is_composed for prim in near)
 
     def _has(self, path: str, attribute: str) -> bool:
         """False only where the text leaves no doubt, since nothing is composed and no shader is read."""

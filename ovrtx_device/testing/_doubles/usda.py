@@ -37,7 +37,7 @@ class Product:
     sources: dict[str, str] = field(default_factory=dict)  # each render var's path, and its sourceName
     window: Sequence[float] = ()  # dataWindowNDC: left, bottom, right and top, as parts of the resolution
     render_mode: str = ""
-    cameras: int = 1
+    cameras: list[str] = field(default_factory=list)
     eco_mode: bool = True
     gpu_camera_reads: bool = True  # a setting of the whole scene
     graph_outputs: set[str] = field(default_factory=set)  # the render vars that a sensor processing graph fills
@@ -88,7 +88,10 @@ def find_products(prims: dict[str, Prim]) -> dict[str, Product]:
             products[path] = product = Product(width, height, _integers(prim.value("deviceIds")))
             product.window = [float(edge) for edge in re.findall(r"-?[0-9.][0-9.e+-]*", prim.value("dataWindowNDC"))]
             product.render_mode = prim.value("omni:rtx:rendermode").strip('"')
-            product.cameras = prim.value("camera").count("<")
+            product.cameras = [
+                posixpath.normpath(posixpath.join(path, target))
+                for target in re.findall("<(.*?)>", prim.value("camera"))
+            ]
             product.eco_mode = prim.value(ECO_MODE) not in _FALSE
             product.gpu_camera_reads = _FALSE.isdisjoint(settings)
             for target in re.findall(r"<([^>]+)>", prim.value("orderedVars")):

@@ -16,7 +16,7 @@ Path = tuple[str, ...]
 """A kernel argument's name, followed by field names if the array lies inside a struct."""
 
 NATIVE = "native code"
-"""The name under which a ``wp.func_native`` snippet is called."""
+"""The name under which a ``wp.func_native`` snippet is called. Its text follows, after a colon."""
 
 _Reference = tuple[Path, int]  # the path, and the axes not yet indexed; 0 for a struct or an integer
 _SLOT: _Reference = (("an index that wp.atomic_add reserved",), 0)
@@ -48,6 +48,7 @@ class Usage:
     addresses: set[Path] = field(default_factory=set)
     """The integers that are used as a pointer, or as the id of a mesh, BVH, hash grid or volume."""
     builtins: set[str] = field(default_factory=set)
+    snippets: set[str] = field(default_factory=set)
 
     @property
     def cooperates(self) -> bool:
@@ -100,6 +101,9 @@ class _Reader:
                 return {(path, left - used) for path, left in arrays if left > used} | arrays & {_SLOT}
             case ast.Call():
                 return self._call(node)
+            case ast.If(test=ast.Constant(value=is_taken)):  # what wp.static(...) has decided
+                for statement in node.body if is_taken else node.orelse:
+                    self._visit(statement)
             case ast.IfExp():
                 self._visit(node.test)
                 return self._visit(node.body) | self._visit(node.orelse)
@@ -158,7 +162,9 @@ class _Reader:
 
     def _builtin(self, name: str, node: ast.Call, arguments: list[set[_Reference]]) -> set[_Reference]:
         usage = self.usage
+        name, _, snippet = name.partition(":")
         usage.builtins.add(name)
+        usage.snippets.update(filter(None, [snippet]))
         keywords = [None] * len(node.args) + [keyword.arg for keyword in node.keywords]
         subject = next((i for i, word in enumerate(keywords) if word in (None, "a", "arr", "id", "ptr")), None)
         paths = set() if subject is None else {path for path, _ in arguments[subject]}

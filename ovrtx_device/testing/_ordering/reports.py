@@ -132,7 +132,7 @@ class Findings:
     def record(
         self, headline: str, *steps: Step, fix: str, kind: str = "misuse", cause: Finding | None = None
     ) -> Finding:
-        """Count a fault, or fold it into the finding that it follows from. ``cause`` is one that the caller knows of."""
+        """Count a fault, or fold it into the finding that it follows from. The caller may know that ``cause``."""
         fault = Finding(kind, headline, steps, fix, call_stack())
         keys = list(_keys_of(fault))
         known = (self._by_key.get(key) for key in [*keys, *_keys_of_causes(fault)])

@@ -18,6 +18,7 @@ from ovrtx_device.testing._ordering.sites import Site, user_site
 _MISSED_WAITS_KEPT = 64
 _ONE_DEVICE = (
     "Resolve the device once with resolve_device(...) and pass it as device= to every allocation and launch. "
+    "Call code that takes no device inside `with wp.ScopedDevice(device):`. "
     'A bare "cuda" is Warp\'s current GPU, which need not be GPU 0.'
 )
 _KEEP_THE_ARRAY = (

@@ -115,11 +115,16 @@ def _run_lengths(call: NativeCall, memory: WarpMemory, *args: int) -> _Touched:
     ]
 
 
-def _sparse(call: NativeCall, memory: WarpMemory, *args: Any) -> list[Use]:
-    """The lengths of these arrays lie in GPU memory, so each counts as a pointer."""
-    pointers = [address_of(arg) for arg in args if isinstance(arg, ctypes._Pointer | ctypes.c_void_p)]
-    located = [pointer for pointer in pointers if memory.buffers.find(pointer)]
-    return [use for pointer in located for use in memory.pointer_uses(pointer, call.by, reads=True)]
+def _sparse(call: NativeCall, memory: WarpMemory, name: str, *args: Any) -> list[Use]:
+    """The lengths of these arrays lie in GPU memory, so each counts as a pointer. Outputs come after the inputs."""
+    first_output = {"transpose": 6, "matrix_from_triplets": 11}.get(name, 0)
+    kept = (13, 14, 15) if name == "matrix_from_triplets" and args[10] else (14,)  # a masked topology is an input
+    uses = []
+    for index, arg in enumerate(args):
+        if isinstance(arg, ctypes._Pointer | ctypes.c_void_p) and memory.buffers.find(address_of(arg)):
+            is_output = index >= first_output and index not in kept
+            uses += memory.pointer_uses(address_of(arg), call.by, reads=not is_output, writes=is_output)
+    return uses
 
 
 def _create(call: NativeCall, memory: WarpMemory, *args: Any) -> _Touched:
@@ -167,7 +172,7 @@ _CALLS: list[tuple[str, str, Callable[..., Any]]] = [
     ("radix_sort_pairs_(u?int|u?int64|float|double)", "wp.utils.radix_sort_pairs", _sort),
     ("segmented_sort_pairs_(?:int|float)", "wp.utils.segmented_sort_pairs", _segmented_sort),
     ("runlength_encode_int", "wp.utils.runlength_encode", _run_lengths),
-    ("bsr_(?:matrix_from_triplets|transpose|compress_inplace)", "wp.sparse", _sparse),
+    ("bsr_(matrix_from_triplets|transpose|compress_inplace)", "wp.sparse", _sparse),
     ("mesh_create", "wp.Mesh", _create),
     ("mesh_(?:refit|set_points)", "wp.Mesh.refit", _refit),
     ("mesh_set_velocities", "wp.Mesh.velocities", _change),

@@ -208,6 +208,7 @@ def _source(adj: Any) -> Source:
         if not isinstance(function, context.Function) or function.is_builtin():
             return str(getattr(function, "key", path[-1] if path else ""))
         overloads = [*function.user_overloads.values(), *function.user_templates.values()] or [function]
-        return NATIVE if any(f.native_snippet for f in overloads) else [_source(f.adj) for f in overloads]
+        snippet = "".join(overload.native_snippet or "" for overload in overloads)
+        return f"{NATIVE}:{snippet}" if snippet else [_source(overload.adj) for overload in overloads]
 
     return Source(adj.tree.body[0], resolve)

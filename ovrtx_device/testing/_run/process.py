@@ -33,7 +33,7 @@ class ProcessWatch:
             else simulating(report, report.simulated)
         )
         self._stack.callback(setattr, os, "_exit", self._exit)
-        os._exit = self._finish_and_exit  # type: ignore[assignment]
+        os._exit = self._finish_and_exit
 
     def save(self, *, is_final: bool = False) -> None:
         with self._lock:
@@ -70,5 +70,10 @@ def watch_process(folder: str) -> ProcessWatch:
     return watches[-1]
 
 
+def _after_fork() -> None:
+    for watch in watches:
+        watch.forked()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: [watch.forked() for watch in watches])
+    os.register_at_fork(after_in_child=_after_fork)

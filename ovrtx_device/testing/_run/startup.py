@@ -9,7 +9,6 @@ import atexit
 import contextlib
 import functools
 import importlib.machinery
-import importlib.util
 import json
 import os
 import re
@@ -111,7 +110,7 @@ class _Starter:
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         if name == "ovrtx" and self._is_simulated:
             self.start()
-            return importlib.machinery.ModuleSpec(name, self) if name in sys.modules else None  # type: ignore[arg-type]
+            return getattr(sys.modules.get(name), "__spec__", None)
         return None
 
     def find_distributions(self, context: Any = None) -> list[Any]:

@@ -129,18 +129,29 @@ class Captures:
             self.require_usable(what)
         self.require_relaxed("the host waits for other work, or asks about it")
 
-    def require_relaxed(self, action: str) -> None:
+    def require_relaxed(self, action: str, *, is_loud: bool = False) -> None:
         """Check a call that CUDA counts as unsafe beside any capture, whichever stream it concerns."""
         if self._thread.mode is not Mode.RELAXED:
             for capture in self._by_stream.values():
                 is_own = capture.thread == threading.get_ident()
                 if (is_own and capture.mode is not Mode.RELAXED) or capture.mode is self._thread.mode is Mode.GLOBAL:
-                    self.forbid(capture, action)
+                    self.forbid(capture, action, is_loud=is_loud)
 
-    def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT) -> NoReturn:
+    def require_none_elsewhere(self, stream: Stream) -> None:
+        """Check work for a stream that is not capturing. It was meant for a capture that its thread has open."""
+        own = [
+            (other, capture) for other, capture in self._by_stream.items() if capture.thread == threading.get_ident()
+        ]
+        if own and all(other.gpu != stream.gpu for other, _ in own):
+            self._tracker.report_uncaptured(stream, own[0][0], own[0][1].site)
+
+    def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT, *, is_loud: bool = False) -> NoReturn:
+        """``is_loud`` says that Warp raises at once for this call, so the program knows."""
         capture.is_spoiled = True
         steps = ("the capture began", capture.site), ("the call", user_site())
-        self._tracker.findings.fail(f"Forbidden during a graph capture: {action}.", *steps, fix=fix)
+        findings = self._tracker.findings
+        report = findings.refuse if is_loud else findings.fail
+        report(f"Forbidden during a graph capture: {action}.", *steps, fix=fix)
 
     def _source_of(self, event: Event) -> Capture:
         capture = self._recorded[event][0]()

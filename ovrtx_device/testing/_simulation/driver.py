@@ -20,10 +20,16 @@ from ovrtx_device.testing._ordering.warp_calls import contiguous_copy_uses
 from ovrtx_device.testing._ordering.warp_kernels import WarpMemory
 from ovrtx_device.testing._simulation.captures import Captures
 from ovrtx_device.testing._simulation.graphs import Graph, Node, Work
+from ovrtx_device.testing._simulation.host_memory import HostMemory
 from ovrtx_device.testing._simulation.memory import Memory
 
 # Odd, so never a real handle (those are aligned pointers), and never repeated, so a stale one is recognised.
 new_handle = itertools.count(1001, 2).__next__
+
+
+_KEEP_HOST_MEMORY = (
+    "A graph keeps only the address. Keep the host array for as long as the graph, or upload it before the capture."
+)
 
 
 def is_simulated(handle: object) -> bool:
@@ -149,7 +155,7 @@ class SimulatedDriver:
         return reason
 
     def allocate(self, size: int, gpu: int | None) -> int | None:
-        self.captures.require_relaxed("memory is allocated that is pinned, or not from the pool")
+        self.captures.require_relaxed("memory is allocated that is pinned, or not from the pool", is_loud=True)
         return self._allocate_or_refuse(size, gpu)
 
     def _allocate_or_refuse(self, size: int, gpu: int | None, pool_stream: Stream | None = None) -> int | None:
@@ -169,6 +175,7 @@ class SimulatedDriver:
         address = reusable[2] if reusable else self._allocate_or_refuse(size, stream.gpu)
         if address is not None:
             self.memory.add_owner(address)
+            self.memory.graph_owned.add(self.tracker.buffers[address])
             capture.graph.allocations.append((*wanted, address))
             capture.graph.allows_conditions = False
         return address
@@ -188,6 +195,8 @@ class SimulatedDriver:
         if capture := self.captures.of(stream):
             capture.graph.add_work(capture.branches[stream], work)
         else:
+            if not in_library_call(self.tracker):
+                self.captures.require_none_elsewhere(stream)
             self.memory.run(stream, work.uses(), work.run)
 
     def destroy(self, handle: int) -> None:
@@ -248,26 +257,34 @@ class SimulatedDriver:
             )
         return 0.0 if began is None or ended is None else 1000 * (ended - began)
 
-    def copy(self, stream: Stream | None, target: int, source: int, size: int, kept: Sequence[object] = ()) -> bool:
+    def copy(
+        self, stream: Stream | None, target: int, source: int, size: int, on_host: Sequence[HostMemory] = ()
+    ) -> bool:
         if stream is None:
             uses = contiguous_copy_uses(target, source, size, anywhere=False)
             self.memory.run(None, uses, lambda: ctypes.memmove(target, source, size))
             return True
-        self.submit(stream, self.copy_work(target, source, size, kept))
+        self.submit(stream, self.copy_work(target, source, size, on_host))
         if self.tracker.buffers.find(target) is None and not self.captures.of(stream):
             self._program_waits(self._ordering.work_behind(stream))  # a copy to pageable memory blocks
         return True
 
-    def copy_work(self, target: int, source: int, size: int, kept: Sequence[object] = ()) -> Work:
-        """A copy on a stream. It keeps the objects in ``kept`` alive."""
-        uses = contiguous_copy_uses(target, source, size, anywhere=True)
+    def copy_work(self, target: int, source: int, size: int, on_host: Sequence[HostMemory] = ()) -> Work:
+        """A copy on a stream. ``on_host`` is the pageable memory at its ends, if a graph is to replay it."""
+        uses, site = contiguous_copy_uses(target, source, size, anywhere=True), user_site()
 
-        def frozen(_kept: object = kept) -> dict[str, object]:
-            is_pageable = self.tracker.buffers.find(source) is None  # often a temporary, whose address says nothing
-            origin = ctypes.string_at(source, size) if is_pageable else source
-            return {"the source": origin, "the destination": (target, size)}
+        def run() -> None:
+            if (freed_at := next((end.freed_at for end in on_host if end.freed_at), None)) is None:
+                ctypes.memmove(target, source, size)
+                return
+            steps = ("captured", site), ("its host memory freed", freed_at), ("replayed", user_site())
+            headline = "Used after it was freed: the host memory of a graph's copy."
+            self._findings.found(headline, *steps, fix=_KEEP_HOST_MEMORY, kind="used-after-end")
 
-        return Work("a copy", lambda: uses, lambda: ctypes.memmove(target, source, size), frozen)
+        def frozen() -> dict[str, object]:
+            return {"the source": source, "the destination": (target, size)}
+
+        return Work("a copy", lambda: uses, run, frozen)
 
     def require_on(self, gpu: int, stream: Stream, what: str) -> None:
         if stream.gpu != gpu:

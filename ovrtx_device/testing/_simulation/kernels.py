@@ -13,9 +13,11 @@ import warp as wp
 from warp._src import context, types
 
 from ovrtx_device.testing._ordering.clocks import Stream
+from ovrtx_device.testing._ordering.reports import Findings
 from ovrtx_device.testing._ordering.warp_kernels import KernelPlan, plan_of
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
 from ovrtx_device.testing._simulation.graphs import Work
+from ovrtx_device.testing._simulation.snippets import build_for_cpu, can_run_in_a_block
 
 _RUNS_BLOCKS = hasattr(context, "invoke_cpu_blocks")  # whether this Warp's CPU build runs a block's threads together
 _MOST_THREADS = 1024
@@ -33,8 +35,8 @@ class EntryPoint:
 class CpuBuild:
     """What Warp takes for a module that is loaded on a GPU. Only tile kernels are built with whole blocks."""
 
-    def __init__(self, module: Any, block_dim: int | None, load: Callable[..., Any]) -> None:
-        self._load = functools.partial(load, module, "cpu")
+    def __init__(self, module: Any, block_dim: int | None, load: Callable[..., Any], findings: Findings) -> None:
+        self._load = functools.partial(build_for_cpu, module, load=load, findings=findings)
         self._block_dim = min(block_dim or module.options["block_dim"], _MOST_THREADS) if _RUNS_BLOCKS else 1
         self._builds = [self._load(self._block_dim if all(map(_cooperates, module._get_live_kernels())) else 1)]
 
@@ -70,6 +72,14 @@ def launch(
         driver.tracker.findings.not_modelled(
             f"tile kernels that need more than one thread a block (such as {plan.name}) on Warp {wp.__version__}. "
             "They do on Warp 1.20"
+        )
+    if (
+        plan.cooperates
+        and block_dim > 1
+        and not all(can_run_in_a_block(text, block_dim) for text in plan.usage.snippets)
+    ):
+        driver.tracker.findings.not_modelled(
+            f"how the native code of kernel {plan.name} exchanges values between threads"
         )
     structs = plan.unpack(pointers, entry.is_adjoint)
 

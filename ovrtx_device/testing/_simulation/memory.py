@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.library_calls import in_library_call
+from ovrtx_device.testing._ordering.reports import SimulationError
 from ovrtx_device.testing._ordering.sites import Site, user_site
 from ovrtx_device.testing._ordering.tracker import Tracker
 
@@ -27,6 +29,9 @@ _UNINITIALISED = 0xCD
 class Memory:
     def __init__(self, tracker: Tracker) -> None:
         self.used: collections.Counter[int | None] = collections.Counter()
+        self.pooled: collections.Counter[int | None] = collections.Counter()
+        self.most_pooled: collections.Counter[int | None] = collections.Counter()
+        self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._tracker = tracker
         self._bytes: dict[Buffer, NDArray[np.uint8]] = {}
         self._quarantine: collections.deque[tuple[Buffer, int]] = collections.deque()
@@ -44,7 +49,7 @@ class Memory:
         padding = -block.ctypes.data % _ALIGNMENT
         buffer = self._tracker.allocated(block.ctypes.data + padding, size, gpu, pool_stream)
         self._bytes[buffer] = block[padding : padding + size]
-        self.used[gpu] += size
+        self._count(buffer, size)
         return buffer.address
 
     def adopt(self, view: View, stream: Stream, release: Callable[[], object]) -> None:
@@ -55,7 +60,7 @@ class Memory:
         memory = self._bytes[buffer] = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(view.address))
         weakref.finalize(memory, release).atexit = False
         self._adopted.add(buffer)
-        self.used[stream.gpu] += size
+        self._count(buffer, size)
 
     def add_owner(self, address: int) -> None:
         """The allocation now takes one more ``free`` to be freed."""
@@ -67,9 +72,11 @@ class Memory:
             self._extra_owners.update({address: owners - 1} if owners > 1 else {})
             return
         buffer = self._tracker.buffers[address]
+        with contextlib.suppress(SimulationError):  # this runs in __del__, and the fault is recorded
+            self._check_host_writes(buffer)
         self._tracker.freed(buffer)
         self._locks.pop(buffer, None)
-        self.used[buffer.gpu] -= buffer.size
+        self._count(buffer, -buffer.size)
         weight = max(buffer.size, _TREE_BYTES * (buffer in self._adopted))
         self._adopted.discard(buffer)
         self._quarantine.append((buffer, weight))
@@ -113,6 +120,14 @@ class Memory:
         """NumPy writes to pinned memory unseen, so look for them whenever their order is about to matter."""
         for buffer in sorted(self._pinned_copies, key=lambda buffer: (buffer.site.file, buffer.site.line)):
             self._check_host_writes(buffer)
+
+    def is_from_a_pool(self, buffer: Buffer) -> bool:
+        return buffer.pooled or buffer in self.graph_owned
+
+    def _count(self, buffer: Buffer, change: int) -> None:
+        self.used[buffer.gpu] += change
+        self.pooled[buffer.gpu] += change * buffer.pooled
+        self.most_pooled |= self.pooled
 
     def _check_lock(self, use: Use, buffer: Buffer) -> None:
         is_allowed, site = self._locks[buffer]

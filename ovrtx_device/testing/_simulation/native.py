@@ -4,26 +4,32 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import operator
 import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from ovrtx_device.testing._ordering.reports import RefusedCall
 from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._ordering.warp_calls import copy_uses, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS
 from ovrtx_device.testing._simulation import kernels
 from ovrtx_device.testing._simulation.driver import SimulatedDriver, is_simulated
 from ovrtx_device.testing._simulation.graph_calls import GraphCalls
+from ovrtx_device.testing._simulation.host_memory import HostMemory
 from ovrtx_device.testing._simulation.host_twins import HostTwins
 from ovrtx_device.testing._simulation.memory import GPU_BYTES
 
-_NEEDS_A_GPU = re.compile(r"^cuda_(?!.*version|compile_)|_device|memcpy_|capture_debug|deterministic_")
-_RELEASES = re.compile(r"destroy|free_|unload|unregister")
-_ABSENT = re.compile(r"cuda_(device_(get|is)_.*(access|supported|access_from_host)|is_.*_access_.*)")
+_NEEDS_A_GPU = re.compile(r"^cuda_(?!.*version|compile_)|_device|memcpy_|capture_debug|deterministic_|_cuda_array")
+_RELEASES = re.compile(r"destroy|^free_|unload|unregister")
+_ABSENT = re.compile(r"cuda_(device_(get|is)_.*(access|supported|access_from_host))")
+_FAIL_WITH_A_CODE = re.compile(r"launch_kernel|_query$|context_check")  # the others fail with 0, or return nothing
+_HOST_FILLS = ("memset_host", "memtile_host", "array_fill_host")
 _FACTS = {"arch": 90, "sm_count": 1, "max_shared_memory": 48 << 10, "pci_domain_id": 0, "pci_device_id": 0}
 _DISABLE_TIMING = 2
+_USUAL_BLOCK = 256
 _SCAN_SCRATCH_BYTES = 256
 
 
@@ -33,6 +39,7 @@ class NativeLibrary:
     def __init__(self, real: Any, driver: SimulatedDriver) -> None:
         self._real, self._driver, self._twins = real, driver, HostTwins(real, driver)
         d, buffers, graphs = driver, driver.tracker.buffers, GraphCalls(driver)
+        thresholds: dict[int, int] = {}
         self._calls: dict[str, Callable[..., Any]] = {
             **{f"cuda_device_get_{name}": lambda _, value=value: value for name, value in _FACTS.items()},
             **{name: getattr(graphs, name) for name in dir(graphs) if name.startswith("cuda_")},
@@ -49,8 +56,15 @@ class NativeLibrary:
             "cuda_context_set_current": lambda ctx: d.thread.contexts.__setitem__(-1, ctx),
             "cuda_context_synchronize": lambda ctx: d.finish(d.gpu_of(ctx)),
             "cuda_context_check": lambda ctx: int(not d.finish(d.gpu_of(ctx))),
-            "cuda_stream_create": lambda ctx, rank: d.create_stream(d.gpu_of(ctx), blocking=True, priority=rank),
-            "cuda_stream_register": lambda ctx, s: s and d.stream(s, d.gpu_of(ctx)),
+            "cuda_is_peer_access_supported": operator.eq,
+            "cuda_is_peer_access_enabled": operator.eq,
+            "cuda_is_mempool_access_enabled": operator.eq,
+            "cuda_set_peer_access_enabled": lambda target, peer, enable: target == peer or not enable,
+            "cuda_set_mempool_access_enabled": lambda target, peer, enable: target == peer or not enable,
+            "cuda_device_get_mempool_release_threshold": lambda gpu: thresholds.get(gpu, 0),
+            "cuda_device_set_mempool_release_threshold": lambda gpu, size: thresholds.update({gpu: size}) or True,
+            "cuda_device_get_mempool_used_mem_current": lambda gpu: d.memory.pooled[gpu],
+            "cuda_device_get_mempool_used_mem_high": lambda gpu: d.memory.most_pooled[gpu],
             "cuda_stream_synchronize": lambda s: d.finish(d.stream(s)),
             "cuda_stream_query": lambda s: int(not d.is_finished(d.stream(s))),
             "cuda_stream_is_blocking": lambda s: d.stream(s).blocking,
@@ -67,7 +81,7 @@ class NativeLibrary:
             "alloc_device_default": lambda ctx, size, *_: d.allocate(size, d.bind(ctx)),
             "alloc_device_async": lambda ctx, size, *_: d.allocate_from_pool(size, d.current_stream(d.bind(ctx))),
             "memcpy_h2h": lambda to, source, size: d.copy(None, to, source, size),
-            "memcpy_p2p": lambda _, to, __, source, size, s: d.copy(d.stream(s), to, source, size),
+            **{name: functools.partial(self._fill_on_host, name) for name in _HOST_FILLS},
             **dict.fromkeys(("memcpy_h2d", "memcpy_d2h", "memcpy_d2d"), self._memcpy),
         }
 
@@ -81,11 +95,16 @@ class NativeLibrary:
             if releases and not (model and self._owns(args[0])):
                 return getattr(self._real, native_name)(*args)  # a real object, collected during the simulation
             if model is not None:
-                with self._driver.lock:
-                    return model(*args)
+                try:
+                    with self._driver.lock:
+                        return model(*args)
+                except RefusedCall as refusal:  # fail as CUDA does, so that the program gets what Warp makes of that
+                    self._driver.refuse(str(refusal))
+                    return 1 if _FAIL_WITH_A_CODE.search(name) else 0
             if _ABSENT.fullmatch(name):
                 return 0
-            if not _NEEDS_A_GPU.search(name):
+            is_for_a_gpu = name.startswith("apic_") and any(arg in self._driver.contexts for arg in map(_plain, args))
+            if not (is_for_a_gpu or _NEEDS_A_GPU.search(name)):
                 return getattr(self._real, native_name)(*args)
             self._driver.tracker.findings.not_modelled(_public_name() or native_name)
 
@@ -119,11 +138,22 @@ class NativeLibrary:
 
     def _cuda_context_set_stream(self, ctx: int, stream: int | None, sync: int) -> None:
         driver, gpu = self._driver, self._driver.gpu_of(ctx)
-        if sync and driver.current_handles[gpu]:
+        if sync and driver.current_handles[gpu] in driver.registered:
             driver.order(driver.current_stream(gpu), driver.stream(stream))
         driver.current_handles[gpu] = stream
 
+    def _cuda_stream_create(self, ctx: int, priority: int) -> int:
+        handle = self._driver.create_stream(self._driver.gpu_of(ctx), blocking=True, priority=priority)
+        self._driver.registered.add(handle)
+        return handle
+
+    def _cuda_stream_register(self, ctx: int, stream: int | None) -> None:
+        if stream:
+            self._driver.stream(stream, self._driver.gpu_of(ctx))
+            self._driver.registered.add(stream)
+
     def _cuda_stream_unregister(self, ctx: int, stream: int) -> None:
+        self._driver.registered.discard(stream)
         handles = self._driver.current_handles
         if stream in handles:
             handles[handles.index(stream)] = None
@@ -143,11 +173,32 @@ class NativeLibrary:
 
     def _memcpy(self, ctx: int, target: int, source: int, size: int, handle: int | None) -> bool:
         stream = self._driver.stream(handle, self._driver.bind(ctx))
-        # A replay may read or write host memory long after its array was dropped, which must not crash the process.
-        frames = _warp_frames() if self._driver.captures.of(stream) else ()
-        copy = next((frame.f_locals for frame in frames if frame.f_code.co_name == "copy"), {})
-        host_arrays = [copy[end] for end in ("src", "dest") if end in copy and copy[end].device.is_cpu]
-        return self._driver.copy(stream, target, source, size, [a for a in host_arrays if not a.pinned])
+        pageable = [end for end in (target, source) if self._driver.tracker.buffers.find(end) is None]
+        is_kept = self._driver.captures.of(stream) and pageable
+        owners = [HostMemory.find(end, _warp_frames()) for end in pageable] if is_kept else []
+        return self._driver.copy(stream, target, source, size, list(filter(None, owners)))
+
+    def _memcpy_p2p(self, _: int, target: int, __: int, source: int, size: int, handle: int | None) -> bool:
+        driver, stream = self._driver, self._driver.stream(handle)
+        ends = [driver.tracker.buffers.find(end) for end in (target, source)]
+        if driver.captures.of(stream) and all(end and driver.memory.is_from_a_pool(end) for end in ends):
+            return driver.refuse(
+                "CUDA cannot capture a copy between the pools of two GPUs that have no access to each other."
+            )
+        return driver.copy(stream, target, source, size)
+
+    def _fill_on_host(self, name: str, *args: Any) -> Any:
+        described, done = native_call(name.replace("_host", "_device")), []
+        assert described is not None
+        uses = described.uses(self._driver.warp_memory, (None, *args))
+        self._driver.memory.run(None, uses, lambda: done.append(getattr(self._real, f"wp_{name}")(*args)))
+        return done[0]
+
+    def _cuda_get_suggested_block_size(
+        self, ctx: int, entry: kernels.EntryPoint, _: int, block: Any, grid: Any
+    ) -> bool:
+        block._obj.value, grid._obj.value = min(_USUAL_BLOCK, kernels.most_threads(entry.kernel)), _FACTS["sm_count"]
+        return True
 
     def _array_copy_host(self, target: Any, source: Any, *rest: int) -> bool:
         done: list[bool] = []
@@ -163,6 +214,10 @@ class NativeLibrary:
         driver.require_on(gpu, stream, f"kernel {entry.kernel.key}")
         kernels.launch(driver, self._real, stream, entry, block_dim, pointers)
         return 0
+
+
+def _plain(argument: object) -> object:
+    return getattr(argument, "value", argument)
 
 
 def _warp_frames() -> Iterator[FrameType]:

@@ -5,7 +5,10 @@ torch's own CUDA streams cannot exist here, so the operators are work on the GPU
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -50,7 +53,7 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
         return int(self.owner.device.ordinal)
 
     def cpu(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return _run(torch.ops.aten.clone.default, (self,), {}, to_host=True)
+        return moved(self, None)
 
     def to(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **{k: v for k, v in kwargs.items() if k != "copy"})
@@ -58,12 +61,12 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
             device = args[0].device
         if device is not None and device.type == "cpu":
             return self.cpu().to(dtype=dtype)
-        if device is not None and device not in (self.device, torch.device("cuda")):
-            _driver().tracker.findings.not_modelled("moving a torch tensor to another GPU")
+        if device is not None and (device.index or 0) != self.get_device():
+            return moved(self, wp.get_cuda_device(device.index or 0)).to(dtype=dtype)
         return super().to(dtype=dtype, copy=kwargs.get("copy", False))
 
     def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return self if device is None else self.to(device)
+        return self.to("cuda" if device is None else device)
 
     def tolist(self) -> Any:
         return self.cpu().tolist()
@@ -78,7 +81,7 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
         """As torch does, make the consumer's stream wait for torch's own, unless that is -1."""
-        driver, gpu = _driver(), self.get_device()
+        driver, gpu = driver_of_tensors(), self.get_device()
         if stream != -1:
             driver.order(driver.stream(0, gpu), driver.stream(stream, gpu))
         return wp.from_torch(self, requires_grad=False).__dlpack__(stream=-1)
@@ -89,47 +92,94 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.Tag.inplace_view in operator.tags:
-            _driver().tracker.findings.not_modelled(f"{_name(operator)}, which changes a tensor's shape in place")
+            driver_of_tensors().tracker.findings.not_modelled(
+                f"{_name(operator)}, which changes a tensor's shape in place"
+            )
         if operator.is_view:
             views = operator(*_plain(args), **_plain(kwargs or {}))
             return tree_map_only(torch.Tensor, lambda view: cls(view, args[0].owner), views)
         return _run(operator, args, kwargs or {})
 
 
-def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False) -> Any:
-    driver, name = _driver(), _name(operator)
+def moved(tensor: torch.Tensor, gpu: wp.Device | None) -> torch.Tensor:
+    """A tensor on a simulated GPU, or with ``None`` on the CPU. Gradients flow back through the move."""
+    return tensor if _gpu_of(tensor) is gpu else _Move.apply(tensor, gpu)
+
+
+def _gpu_of(tensor: torch.Tensor) -> wp.Device | None:
+    return tensor.owner.device if isinstance(tensor, SimulatedTensor) else None
+
+
+class _Move(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor, gpu: wp.Device | None) -> torch.Tensor:
+        context.source = source = _gpu_of(tensor)
+        values, driver = tensor.detach(), driver_of_tensors()
+        if source is not None:
+            values = _run(torch.ops.aten.clone.default, (values,), {}, to_host=True, blocks=gpu is None)
+        if source is not None and gpu is not None:
+            driver.order(driver.stream(0, source.ordinal), driver.stream(0, gpu.ordinal))
+        return values if gpu is None else on_gpu(values, gpu, "torch's to")
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return moved(gradient, context.source), None
+
+
+class _Thread(threading.local):
+    given: set[int] | None = None
+
+
+_thread = _Thread()
+
+
+@contextlib.contextmanager
+def called_with(args: Any, kwargs: Any) -> Iterator[None]:
+    """Note a call's own tensors. Those that torch's C++ makes for itself are on the CPU, which is no fault."""
+    outer, _thread.given = _thread.given, set(map(id, tree_leaves((args, kwargs))))
+    try:
+        yield
+    finally:
+        _thread.given = outer
+
+
+def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False, blocks: bool = False) -> Any:
+    driver, name = driver_of_tensors(), _name(operator)
     parameters = operator._schema.arguments
     given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
     changes = [given.get(p.name) for p in parameters if p.alias_info is not None and p.alias_info.is_write]
     written = {id(tensor): tensor for tensor in tree_leaves(changes) if isinstance(tensor, torch.Tensor)}
     tensors = [leaf for leaf in tree_leaves(given) if isinstance(leaf, torch.Tensor)]
-    on_gpu = [tensor for tensor in tensors if isinstance(tensor, SimulatedTensor)]
-    device, is_copy = on_gpu[0].owner.device, operator is torch.ops.aten.copy_.default
+    simulated = [tensor for tensor in tensors if isinstance(tensor, SimulatedTensor)]
+    device, is_copy = simulated[0].owner.device, operator is torch.ops.aten.copy_.default
     stream = driver.stream(0, device.ordinal)
-    if not (is_copy or "index" in name) and any(t.dim() for t in tensors if not isinstance(t, SimulatedTensor)):
-        fix = "Keep all tensors of one operator on one device. wp.to_torch(wp.array(...)) makes one on a simulated GPU."
+    on_cpu = [t for t in tensors if _gpu_of(t) is None and (_thread.given is None or id(t) in _thread.given)]
+    if not (is_copy or "index" in name) and any(tensor.dim() for tensor in on_cpu):
+        fix = "Keep all tensors of one operator on one device: pass device=, or call .to(device)."
         headline = f"Wrong device: {name} on {device} was given a tensor on the cpu."
         driver.tracker.findings.found(headline, ("called", user_site()), fix=fix, kind="wrong-device")
     results: list[Any] = []
     uses = [
         Use(_view_of(t), name, reads=id(t) not in written, writes=id(t) in written, exact=False, anywhere=is_copy)
-        for t in on_gpu
+        for t in simulated
     ]
     driver.submit(stream, Work(name, lambda: uses, lambda: results.append(operator(*_plain(args), **_plain(kwargs)))))
-    is_returned = to_host or any(not isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(results))
+    is_returned = blocks or any(not isinstance(leaf, torch.Tensor | None) for leaf in tree_leaves(results))
     fills_host = any(not isinstance(tensor, SimulatedTensor) for tensor in written.values())
     if is_returned or fills_host or torch.Tag.dynamic_output_shape in operator.tags:
         driver.finish(stream)
     originals = {id(_plain(tensor)): tensor for tensor in written.values()}
 
     def place(result: torch.Tensor) -> torch.Tensor:
-        return originals[id(result)] if id(result) in originals else _on_gpu(driver, result, device, name)
+        return originals[id(result)] if id(result) in originals else on_gpu(result, device, name)
 
     return results[0] if to_host else tree_map_only(torch.Tensor, place, results[0])
 
 
-def _on_gpu(driver: SimulatedDriver, result: torch.Tensor, device: wp.Device, name: str) -> SimulatedTensor:
+def on_gpu(result: torch.Tensor, device: wp.Device, name: str) -> SimulatedTensor:
     """Copy an operator's result to the simulated GPU. It is not pooled, so its free is never reported as a fault."""
+    driver = driver_of_tensors()
+    driver.has_torch_tensors = True
     with wp.ScopedMempool(device, False):
         owner = wp.empty(max(result.nbytes, result.element_size()), wp.uint8, device)
     memory = torch.frombuffer((ctypes.c_uint8 * owner.size).from_address(owner.ptr), dtype=result.dtype)
@@ -153,7 +203,7 @@ def _name(operator: Any) -> str:
     return f"torch's {operator.overloadpacket.__name__}"
 
 
-def _driver() -> SimulatedDriver:
+def driver_of_tensors() -> SimulatedDriver:
     if (driver := running_driver()) is None:
         raise RuntimeError("The simulation has ended. Use its tensors inside the simulated_gpus() block.")
     return driver

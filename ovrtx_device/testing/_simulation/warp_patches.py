@@ -6,12 +6,14 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import warp as wp
 from warp._src import context, types
 from warp._src import torch as warp_torch
 
+from ovrtx_device.testing._intercept.imports import when_imported
 from ovrtx_device.testing._ordering.warp_kernels import array_uses
 from ovrtx_device.testing._simulation import kernels
 from ovrtx_device.testing._simulation.cuda_bindings import wrap_cuda_bindings
@@ -30,6 +32,13 @@ _NOTHING_TO_RELEASE: dict[type, dict[str, object]] = {
 """The attributes that leave each kind of object's ``__del__`` nothing to do."""
 
 
+def _teach_torch(undo: contextlib.ExitStack, torch: ModuleType) -> None:
+    if hasattr(torch, "__path__"):  # and so is no test's stand-in
+        from ovrtx_device.testing._simulation.torch_devices import simulated_devices
+
+        undo.enter_context(simulated_devices())
+
+
 @contextlib.contextmanager
 def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
     """Put ``driver`` under Warp in place of any real GPUs, and yield its devices."""
@@ -43,7 +52,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
     def load_for_cpu(module: Any, device: Any, block_dim: int | None = None, *args: Any, **kwargs: Any) -> Any:
         if runtime.get_device(device).is_cpu:
             return load(module, device, block_dim, *args, **kwargs)
-        return kernels.CpuBuild(module, block_dim, load)
+        return kernels.CpuBuild(module, block_dim, load, driver.tracker.findings)
 
     def read_on_host(array: Any, by: str) -> None:
         if array.pinned:
@@ -105,6 +114,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
             patch(kind, __init__=remembering(vars(kind)["__init__"]))
         wrap_library(driver, patch)
         wrap_cuda_bindings(driver, patch)
+        undo.callback(when_imported("torch", functools.partial(_teach_torch, undo)))
         undo.callback(retire)
         for gpu in range(len(driver.contexts)):
             device = runtime.device_map[f"cuda:{gpu}"] = wp.Device(runtime, f"cuda:{gpu}", gpu, is_primary=True)

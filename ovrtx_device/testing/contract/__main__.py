@@ -47,12 +47,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m ovrtx_device.testing.contract", description=__doc__)
     parser.add_argument("--device", help="such as cuda:1 or cpu (default: the first GPU, or else the CPU)")
     parser.add_argument("--verbose", action="store_true", help="list every check, with the traceback of a failure")
+    parser.add_argument(
+        "--require", action="append", default=[], choices=["gpu", "ovrtx"], help="exit with 1 if this cannot be checked"
+    )
     options = parser.parse_args(arguments)
     wp.config.log_level = wp.LOG_WARNING
     try:
         device = resolve_device(options.device or wp.get_preferred_device())
     except ValueError as error:
         parser.error(str(error))
+    if "ovrtx" in options.require and importlib.util.find_spec("ovrtx") is None:
+        print("--require ovrtx was given, and it is not installed. Install it in this environment.", file=sys.stderr)
+        return 1
+    if options.require and not device.is_cuda:
+        print(
+            f"--require {options.require[0]} needs a GPU, and the device is the CPU. `ovrtx-device doctor` says more.",
+            file=sys.stderr,
+        )
+        return 1
     try:
         return _report(device, options.verbose)
     except KeyboardInterrupt:

@@ -1,0 +1,102 @@
+"""Lets torch make tensors on the simulated GPUs, and move them there. It needs only torch for the CPU."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import warp as wp
+from torch.overrides import TorchFunctionMode
+
+from ovrtx_device.testing._intercept.patching import Patches
+from ovrtx_device.testing._simulation.running import running_driver
+from ovrtx_device.testing._simulation.torch_tensors import (
+    SimulatedTensor,
+    called_with,
+    driver_of_tensors,
+    moved,
+    on_gpu,
+)
+
+_SET_DATA = torch._C.TensorBase.data.__set__
+
+
+@contextlib.contextmanager
+def simulated_devices() -> Iterator[None]:
+    """A function mode belongs to one thread. On any other, asking for a GPU is not modelled."""
+
+    def refuse() -> None:
+        driver_of_tensors().tracker.findings.not_modelled("torch's own CUDA calls, such as its streams and events")
+
+    def synchronize(device: Any = None) -> None:
+        driver_of_tensors().finish(_gpu(device).ordinal)
+
+    def current_stream(device: Any = None) -> Any:
+        driver, gpu = driver_of_tensors(), _gpu(device).ordinal
+        wait = lambda: driver.finish(driver.stream(0, gpu))  # noqa: E731
+        return SimpleNamespace(cuda_stream=0, device=torch.device("cuda", gpu), synchronize=wait)
+
+    with Patches() as patches:
+        replacements = {"_lazy_init": refuse, "synchronize": synchronize, "current_stream": current_stream}
+        for name, function in replacements.items():
+            patches.replace(torch.cuda, name, lambda _, function=function: function)  # type: ignore[misc]
+        mode, thread = _Devices().__enter__(), threading.current_thread()
+        try:
+            yield
+        finally:
+            if threading.current_thread() is thread:
+                mode.__exit__(None, None, None)
+
+
+def _gpu(device: Any) -> wp.Device:
+    """torch's current GPU is always the first."""
+    index = device if isinstance(device, int) else None if device is None else torch.device(device).index
+    if not 0 <= (index or 0) < wp.get_cuda_device_count():
+        raise RuntimeError(f"CUDA error: invalid device ordinal. There is no simulated GPU cuda:{index}.")
+    return wp.get_cuda_device(index or 0)
+
+
+def _is_gpu(device: Any) -> bool:
+    return type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith("cuda"))
+
+
+class _Devices(TorchFunctionMode):  # type: ignore[misc]
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if running_driver() is None or function in (torch.device, torch._C._nn._parse_to):
+            return function(*args, **kwargs)
+        if function is torch.Tensor.cuda:
+            return moved(args[0], _gpu(args[1] if args[1:] else kwargs.get("device")))
+        if function is torch.Tensor.to and not isinstance(args[0], SimulatedTensor):
+            device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **{k: v for k, v in kwargs.items() if k != "copy"})
+            if _is_gpu(device := args[1].device if args[1:] and isinstance(args[1], torch.Tensor) else device):
+                return moved(args[0].to(dtype=dtype), _gpu(device))
+        elif _is_gpu(kwargs.get("device")):
+            return _made_on(_gpu(kwargs["device"]), function, args, kwargs)
+        elif function == _SET_DATA and any(isinstance(tensor, SimulatedTensor) for tensor in args):
+            return _take_over(*args)
+        with called_with(args, kwargs):
+            return function(*args, **kwargs)
+
+
+def _made_on(gpu: wp.Device, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with called_with((), {}):
+        made = function(*args, **{**kwargs, "device": None})
+    if not isinstance(made, torch.Tensor):
+        return made
+    if isinstance(made, SimulatedTensor) or made.grad_fn is not None:  # as zeros_like gives
+        return moved(made, gpu)
+    return on_gpu(made.detach(), gpu, f"torch.{function.__name__}").requires_grad_(made.requires_grad)
+
+
+def _take_over(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    """``tensor.data = data``, as ``Module.to`` does for each parameter. The tensor has to change its class too."""
+    replacement, gradient = data.detach().requires_grad_(tensor.requires_grad), tensor.grad
+    if isinstance(tensor, torch.nn.Parameter):
+        replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
+    torch.utils.swap_tensors(tensor, replacement)
+    tensor.grad = gradient
