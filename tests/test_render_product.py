@@ -9,10 +9,11 @@ import warp as wp
 from ovrtx_device import map_render_var_for_warp_reads, render_product_usda, renderer_config, split_tiles
 from ovrtx_device._core.ovrtx_api import ECO_MODE, GPU_CAMERA_READS
 from ovrtx_device.stage import StageWriter, read_attribute
-from ovrtx_device.testing import ovrtx_doubles
+from ovrtx_device.testing import SimulationError, ovrtx_doubles
 from tests.support import needs
 
 CAMERAS = [f"/Eye_{index}" for index in range(5)]
+SCENE = "#usda 1.0\n" + "".join(f'def Camera "{camera[1:]}" {{\n}}\n' for camera in CAMERAS)
 PLAIN = """
 def RenderProduct "View" {
     rel camera = [</Eye_0>, </Eye_1>, </Eye_2>, </Eye_3>, </Eye_4>]
@@ -66,12 +67,12 @@ def stepping(version, device, product, load, pixels=None):
         renderer, options = doubles.ovrtx.Renderer(renderer_config(device, read_gpu_transforms=True)), {}
         stack.callback(renderer.destroy)
         if load == "renderer":
-            renderer.open_usd_from_string("#usda 1.0" + product)
+            renderer.open_usd_from_string(SCENE + product)
         else:
             stage = stack.enter_context(doubles.ovstage.Stage("scene"))
             renderer.attach_ovstage(stage)
             stack.callback(renderer.detach_ovstage)
-            doubles.ovstage.population.open_usd_from_string(stage, "#usda 1.0" + product, 1)
+            doubles.ovstage.population.open_usd_from_string(stage, SCENE + product, 1)
             if load == "writer":
                 stack.enter_context(StageWriter(stage, device)).commit()
             stage.advance_write_floor(1).wait()
@@ -150,3 +151,10 @@ def test_a_tiled_scene_that_was_sealed_without_the_camera_setting_is_refused(cpu
                 writer.commit()
         doubles.ovstage.population.open_usd_from_string(stage, "#usda 1.0" + PLAIN, writer.ordinal)
         assert writer.commit() == 2
+
+
+@pytest.mark.parametrize("load", ["renderer", pytest.param("writer", marks=pytest.mark.ovstage)])
+def test_a_camera_that_does_not_exist_is_reported(load, cpu):
+    with stepping("0.6", cpu, PLAIN.replace("Eye_3", "Eye_9"), load) as draw:
+        with pytest.raises(SimulationError, match="No such camera: the render product /View draws from /Eye_9"):
+            draw()

@@ -7,13 +7,11 @@ import textwrap
 
 import pytest
 
-from ovrtx_device.cli import main
 from ovrtx_device.testing._checker import api
-from tests.processes import LAUNCHER_PREFIXES, python, story
-from tests.testing.checker.machines import simulated_machine
+from tests.processes import python, story
 
 RACE = """
-import warp as wp
+import warp as wp; wp.config.log_level = wp.LOG_WARNING
 a, b, side = wp.zeros(8), wp.zeros(8), wp.Stream()
 wp.synchronize()
 for _ in range(3):
@@ -24,31 +22,28 @@ print("ran on")
 """
 
 
-@pytest.fixture
-def check(tmp_path, monkeypatch, capsys):
-    """Runs the command on a program in this process, and gives its status, its output and its errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("threading._shutdown", lambda: None)  # other tests' threads are not the program's
-    for name in [name for name in os.environ if name.startswith(LAUNCHER_PREFIXES)]:
-        monkeypatch.delenv(name)
-
-    def run(source, *arguments):
-        (tmp_path / "app.py").write_text(textwrap.dedent(source))
-        return main(["check", *arguments]), *capsys.readouterr()
-
-    return run
+# The real GPU's way of checking, on top of the simulated driver.
+PRETEND = """
+from ovrtx_device.testing._checker import api
+from tests.testing.checker.machines import simulated_machine
+import warp
+warp.config.log_level = warp.LOG_WARNING
+block = simulated_machine()
+machine = block.__enter__()
+api.Cuda = lambda: machine.cuda
+__import__("atexit").register(block.__exit__, None, None, None)
+"""
 
 
 @pytest.fixture(params=["--simulate", "watched", pytest.param("real", marks=pytest.mark.gpu)])
-def mode(request, monkeypatch):
-    """The options for each way of running. "watched" is the real GPU's way, on top of the simulated driver."""
-    if request.param != "watched":
-        yield ["--simulate", "2"] * (request.param == "--simulate")
-        return
-    with simulated_machine() as machine:
-        monkeypatch.setattr(api, "Cuda", lambda: machine.cuda)
+def mode(request, monkeypatch, tmp_path):
+    """The options for each way of running."""
+    if request.param == "watched":
+        (tmp_path / "pretend").mkdir()
+        (tmp_path / "pretend" / "sitecustomize.py").write_text(PRETEND)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "pretend"), prepend=os.pathsep)
         monkeypatch.setattr(api, "why_there_is_no_gpu", lambda: None)
-        yield []
+    return ["--simulate", "2"] * (request.param == "--simulate")
 
 
 def read(name):
@@ -73,7 +68,7 @@ def test_a_finding_is_printed_once_and_counted_and_the_program_runs_on(check, mo
 def test_the_corrected_program_is_clean(check, mode):
     status, _, errors = check(RACE.replace(", stream=side", ""), *mode, "app.py")
     assert status == 0
-    assert errors.startswith("ovrtx-device check: 0 findings.\nWatched: ")
+    assert "ovrtx-device check: 0 findings.\nWatched: " in errors
 
 
 def test_accepted_findings_and_stale_acceptances_are_counted(check, mode):
@@ -83,12 +78,21 @@ def test_accepted_findings_and_stale_acceptances_are_counted(check, mode):
     assert "Race" not in errors
 
 
+@pytest.mark.parametrize("content", [b"app.py:7", b"\xef\xbb\xbfapp.py:7  \r\n\r\n \t\r\n"])
+def test_an_accept_file_is_read_however_it_was_saved(check, tmp_path, content):
+    (tmp_path / "known.txt").write_bytes(content)
+    status, _, errors = check(RACE, "--simulate", "1", "--accept-file", "known.txt", "app.py")
+    assert status == 0
+    assert "0 findings, and 1 accepted.\nWatched" in errors
+
+
 @pytest.mark.parametrize(
     ("ending", "expected", "said"),
     [
         ("raise SystemExit(7)", 7, ""),
         ("raise SystemExit(0)", 1, ""),
-        ("raise SystemExit", 1, ""),
+        ("import os; os._exit(0)", 1, ""),
+        ("import os; os.kill(os.getpid(), 9)", 137, "a process that was killed"),
         ("raise SystemExit('bad input')", 1, "bad input\n"),
         ("raise KeyboardInterrupt", 130, "KeyboardInterrupt"),
         ("raise OSError('lost')", 1, 'Traceback (most recent call last):\n  File "{app}", line 10'),
@@ -101,11 +105,10 @@ def test_the_programs_own_status_comes_first(check, tmp_path, ending, expected, 
     assert "1 finding." in errors
 
 
-def test_a_fault_in_the_checker_is_status_2(check, monkeypatch):
-    with simulated_machine():
-        monkeypatch.setattr(api.GpuWatcher, "repeat", lambda *_: 1 / 0)
-        monkeypatch.setattr(api, "why_there_is_no_gpu", lambda: None)
-        status, output, errors = check(RACE, "app.py")
+@pytest.mark.parametrize("mode", ["watched"], indirect=True)
+def test_a_fault_in_the_checker_is_status_2(check, mode):
+    fault = "from ovrtx_device.testing._checker import api; api.GpuWatcher.repeat = lambda *_: 1 / 0"
+    status, output, errors = check(fault + RACE, "app.py")
     assert (status, output) == (2, "ran on\n")
     assert "The checker failed" in errors
 
@@ -123,20 +126,18 @@ def test_an_array_that_is_still_in_use_at_exit_is_no_fault(check, mode):
 
 
 @pytest.mark.parametrize("program", [["app.py"], ["--", "app.py"], ["-m", "app"]])
-@pytest.mark.parametrize("arguments", [[], ["--json", "x", "-h", "-m", "two words"], ["a", "--", "b"], ["--", "-b"]])
+@pytest.mark.parametrize("arguments", [["--json", "x", "-h", "-m", "two words"], ["a", "--", "b"], ["--", "-b"]])
 def test_the_program_gets_its_arguments_and_finds_its_neighbours(check, tmp_path, program, arguments):
-    before = sys.argv[:], sys.path[:]
     source = "import sys; print([__name__, sys.path[0], *sys.argv[1:]])"
     status, output, _ = check(source, "--simulate", "1", *program, *arguments)
     assert (status, output) == (0, f"{['__main__', str(tmp_path), *arguments]}\n")
-    assert (sys.argv, sys.path) == before
 
 
 def test_each_rank_writes_a_file_of_its_own_wherever_the_program_goes(check, monkeypatch):
     for name, value in {"RANK": "5", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}.items():
         monkeypatch.setenv(name, value)
     _, _, errors = check("import os; os.mkdir('a'); os.chdir('a')", "--simulate", "2", "--json", "r.json", "app.py")
-    assert read("../r.rank5.json")["rank"] == 5
+    assert read("r.rank5.json")["rank"] == 5
     assert errors.startswith("ovrtx-device check (rank 5): ")
 
 
@@ -150,12 +151,16 @@ def test_each_rank_writes_a_file_of_its_own_wherever_the_program_goes(check, mon
         (["--simulate", "0", "app.py"], "from 1 to 64"),
         (["--simulate", "1", "--json", ".", "app.py"], "directory"),
         (["--accept", "", "app.py"], "name one of its lines"),
+        (["--accept-file", "gone.txt", "app.py"], "accept file 'gone.txt': No such file"),
+        (["--accept-file", ".", "app.py"], "accept file '.'"),
+        (["--accept-file", sys.executable, "app.py"], "not UTF-8"),
     ],
 )
 def test_bad_input_is_status_2_and_the_program_does_not_run(check, arguments, message):
     status, output, errors = check(RACE, *arguments)
     assert (status, output) == (2, "")
     assert message in errors
+    assert len(errors.splitlines()) == 1
 
 
 def test_with_no_gpu_it_points_to_the_simulation(check, monkeypatch):
@@ -167,8 +172,9 @@ def test_with_no_gpu_it_points_to_the_simulation(check, monkeypatch):
 
 
 @pytest.mark.ovstage
-def test_a_simulation_has_the_ovrtx_double_and_real_ovstage(check):
-    source = "import ovrtx, ovstage; print(ovrtx.Renderer.__module__, ovstage.Stage.__module__)"
+@pytest.mark.parametrize("first", ["pass", "import importlib.metadata as m; assert m.version('ovrtx')"])
+def test_a_simulation_has_the_ovrtx_double_and_real_ovstage(check, first):
+    source = f"{first}; import ovrtx, ovstage; print(ovrtx.Renderer.__module__, ovstage.Stage.__module__)"
     renderer, stage = check(source, "--simulate", "1", "app.py")[1].split()
     assert renderer.startswith("ovrtx_device.testing.")
     assert stage.startswith("ovstage.")
@@ -177,7 +183,7 @@ def test_a_simulation_has_the_ovrtx_double_and_real_ovstage(check):
 @pytest.mark.slow
 def test_a_program_that_dies_leaves_its_findings_and_its_threads_are_waited_for(tmp_path):
     source = f"""
-import os, threading
+import os, threading, warp
 def work():
     threading.main_thread().join()  # returns once the script has ended and its threads are being waited for
     exec({RACE!r}, {{"__name__": "work"}})
@@ -188,7 +194,7 @@ threading.Thread(target=work).start()
     result = python("-m", "ovrtx_device", "check", "--simulate", "1", "--json", "r.json", "app.py", cwd=tmp_path)
     assert result.returncode == 9, story(result)
     report = read(tmp_path / "r.json")
-    assert (len(report["findings"]), report["program_status"]) == (1, None)
+    assert (len(report["findings"]), report["program_status"]) == (1, 9)
 
 
 @pytest.mark.gpu

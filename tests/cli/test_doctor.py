@@ -19,13 +19,13 @@ def examine(host, capsys, monkeypatch):
     """Runs the command both ways, checks that they agree, and returns the report with its text."""
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
-    def run(found, kernel="6.8.0-generic", **packages):
+    def run(found, kernel="6.8.0-generic", require=(), **packages):
         monkeypatch.setattr("platform.uname", lambda: argparse.Namespace(release=kernel))
         host(found, **packages)
         capsys.readouterr()
-        status = doctor.run(argparse.Namespace(json=True, timeout=2))
+        status = doctor.run(argparse.Namespace(json=True, timeout=2, require=require))
         report = json.loads(capsys.readouterr().out)
-        assert doctor.run(argparse.Namespace(json=False, timeout=2)) == status
+        assert doctor.run(argparse.Namespace(json=False, timeout=2, require=require)) == status
         text = capsys.readouterr().out
         assert text == doctor.as_text(report) + "\n"
         assert status == any(finding["severity"] == "error" for finding in report["findings"]) != report["ok"]
@@ -182,3 +182,10 @@ def test_the_real_command_prints_json_alone_and_survives_a_crash(tmp_path):
     assert report["libraries"]["nvml"] == {"status": "crashed", "detail": "exit status 70, after 'chatter'"}
     assert report["versions"]["warp"] == sys.modules["warp"].__version__
     assert "not-for-the-report" not in result.stdout
+
+
+def test_what_is_required_and_absent_is_an_error(examine):
+    bare = answers([]) | {"cuda": NO_DRIVER}
+    assert examine(bare)["ok"] and examine(answers([0]), require=["gpu", "ovrtx"], ovrtx="0.6.0")["ok"]
+    for found, absent in ((bare, "gpu"), (answers([0]) | {"cuda": SILENT}, "gpu"), (answers([0]), "ovrtx")):
+        assert examine(found, require=[absent])["said"][f"{absent}-required"] == "error"

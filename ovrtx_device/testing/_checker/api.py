@@ -124,6 +124,7 @@ def simulating(report: Report, count: int) -> Iterator[None]:
     The GPUs appear when the program starts Warp, so that its own settings come first.
     """
     from ovrtx_device.testing._checker.warp_hooks import when_warp_starts
+    from ovrtx_device.testing._simulation.warp_patches import teach_torch
 
     def begin(runtime: object) -> None:
         simulation.enter_context(simulated_gpus(count))
@@ -138,6 +139,7 @@ def simulating(report: Report, count: int) -> Iterator[None]:
         report.last_checks = last_checks
 
     with contextlib.ExitStack() as simulation, Patches() as patches, doubles_for_a_run():
+        teach_torch(patches)
         when_warp_starts(patches, begin)
         try:
             yield

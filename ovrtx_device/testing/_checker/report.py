@@ -85,8 +85,13 @@ class Report:
             self._verdicts[finding] = (fault, text)
             self.on_change()
 
-    def hear_refusal(self, refusal: Finding) -> None:
-        self.warn(f"Refused at {refusal.steps[-1][1].own.location}: {refusal.headline}")
+    def hear_refusal(self, text: str, is_unmodelled: bool) -> None:
+        if not is_unmodelled:
+            self.warn(text)
+            return
+        self.not_seen[text] += 1
+        if self.not_seen[text] == 1:
+            self.on_change()
 
     def take_recent(self) -> list[Finding]:
         """The findings that have happened since the last call, each as it then showed."""

@@ -42,9 +42,8 @@ def combined(records: list[dict[str, Any]], simulated: int | None, *, sees_child
 
 
 def identity_of(finding: dict[str, Any]) -> object:
-    places = frozenset(
-        (step["caller"] or step)["file"] + f":{(step['caller'] or step)['line']}" for step in finding["steps"]
-    )
+    lines = (line for step in finding["steps"] for line in (step, step["caller"] or step))
+    places = frozenset((line["file"], line["line"]) for line in lines)
     return finding["headline"] if finding["kind"] == "misuse" else finding["kind"], places, finding.get("accepted_by")
 
 

@@ -124,7 +124,7 @@ class Findings:
         self.subject = subject
         self.listener: Callable[[Finding], None] | None = None
         """If there is one, it hears of each fault in place of an exception, and the program runs on."""
-        self.on_refusal: Callable[[Finding], None] = lambda refusal: None
+        self.on_refusal: Callable[[str, bool], None] = lambda text, is_unmodelled: None
         """Hears of what raises and is no fault, since the program may catch that."""
         self._found: list[Finding] = []
         self._by_key: dict[object, Finding] = {}
@@ -167,13 +167,13 @@ class Findings:
         """Likewise, for a call that Warp fails with an exception at once. A run that catches that has no fault."""
         if self.listener is None:
             self.fail(headline, *steps, fix=fix)
-        self.on_refusal(Finding("refused", headline, steps, fix))
+        self.on_refusal(f"Refused at {steps[-1][1].own.location}: {headline}", False)
         raise RefusedCall(f"{headline} {fix}")
 
     def not_modelled(self, what: str) -> NoReturn:
         headline, fix = f"The simulated GPUs do not model {what}.", "Leave that part out, or run it on a real GPU."
-        self.on_refusal(refusal := Finding("not-modelled", headline, (("asked for", user_site()),), fix))
-        raise NotModelledError(str(refusal))
+        self.on_refusal(f"{what}, refused as not modelled at {(site := user_site()).own.location}", True)
+        raise NotModelledError(str(Finding("not-modelled", headline, (("asked for", site),), fix)))
 
     def conclude(self, in_flight: BaseException | None) -> None:
         """Raise the first fault, unless an exception is already on its way out. The others become notes."""
@@ -191,9 +191,11 @@ class Findings:
 
 
 def _keys_of(fault: Finding) -> Iterator[object]:
-    """Faults that share a key are one mistake. All that an installed package does for one call counts as one line."""
+    """Faults that share a key are one mistake. Between two calls into installed packages, each counts as one line."""
     if fault.kind != "wrong-device":
-        yield fault.headline if fault.kind == "misuse" else fault.kind, frozenset(site.own for _, site in fault.steps)
+        own = frozenset(site.own for _, site in fault.steps)
+        lines = own if len(own) > 1 else frozenset(site for _, site in fault.steps)
+        yield fault.headline if fault.kind == "misuse" else fault.kind, lines
         return
     used = fault.steps[-1][1]
     yield fault.kind, used.own

@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 _LIBRARIES = ("warp.", "torch.", "numpy.", "ovrtx.", "ovstage.", "ovrtx_device.", "contextlib.", "weakref.")
 _PROGRAMS = ("warp.examples.", "warp.tests.", "ovrtx_device.demo.")
 """The parts of those libraries that use them as a user would."""
+_RUNNERS = ("_pytest.", "unittest.", "runpy.", "multiprocessing.", "threading.", "concurrent.futures.")
+"""What called one of these is no part of the story."""
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 _PYTHONS_OWN = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
 
@@ -62,6 +64,11 @@ def _is_user_code(module: str) -> bool:
 
 
 @functools.cache
+def _is_runner(module: str) -> bool:
+    return f"{module}.".startswith(_RUNNERS) and module != "unittest.mock"
+
+
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether a file belongs to Python or to an installed package, and so is not the program's own."""
     return file.startswith(_PYTHONS_OWN) or _INSTALLED.search(file) is not None
@@ -71,7 +78,7 @@ def user_site(start: FrameType | None = None) -> Site:
     """The innermost line on the stack that belongs neither to this library nor to those that it works with."""
     frame = outer = _innermost(start or sys._getframe(1))
     while is_installed(outer.f_code.co_filename):
-        if (following := _user_frame(outer.f_back)) is None:
+        if (following := _caller_of(outer)) is None:
             return _site_of(frame, None)
         outer = following
     return _site_of(frame, None if outer is frame else _site_of(outer, None))
@@ -83,7 +90,7 @@ def call_stack() -> tuple[Site, ...]:
     sites = []
     while frame is not None:
         sites.append(_site_of(frame, None))
-        frame = _user_frame(frame.f_back)
+        frame = _caller_of(frame)
     own = [index for index, site in enumerate(sites) if not is_installed(site.file)]
     return tuple(dict.fromkeys(reversed(sites[: own[-1] + 1] if own else sites)))
 
@@ -97,6 +104,11 @@ def _user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None and not _is_user_code(frame.f_globals.get("__name__", "")):
         frame = frame.f_back
     return frame
+
+
+def _caller_of(frame: FrameType) -> FrameType | None:
+    caller = _user_frame(frame.f_back)
+    return None if caller is None or _is_runner(caller.f_globals.get("__name__", "")) else caller
 
 
 def _site_of(frame: FrameType, caller: Site | None) -> Site:

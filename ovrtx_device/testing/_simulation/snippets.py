@@ -88,7 +88,7 @@ def _cuda_helpers(threads: int) -> Iterator[None]:
 
 
 def build_for_cpu(module: Any, threads: int, load: Callable[..., Any], findings: Findings) -> Any:
-    """Build with CUDA's vector types and shuffles. A module that compiles only for CUDA is not modelled; a broken one raises."""
+    """A module that compiles only for CUDA is not modelled. One that is broken raises as it would on a GPU."""
     if module not in _cuda_only or _cuda_only[module] != module.get_module_hash():
         try:
             with _cuda_helpers(threads):

@@ -13,30 +13,36 @@ import warp as wp
 from torch.overrides import TorchFunctionMode
 
 from ovrtx_device.testing._intercept.patching import Patches
-from ovrtx_device.testing._simulation.running import running_driver
 from ovrtx_device.testing._simulation.torch_tensors import (
     SimulatedTensor,
     called_with,
     driver_of_tensors,
+    gpu_of,
     moved,
     on_gpu,
 )
 
 _SET_DATA = torch._C.TensorBase.data.__set__
+_modes: list[_Devices] = []
 
 
 @contextlib.contextmanager
 def simulated_devices() -> Iterator[None]:
     """A function mode belongs to one thread. On any other, asking for a GPU is not modelled."""
+    if _modes:  # those of a checked run serve the simulations inside it too
+        yield
+        return
 
     def refuse() -> None:
+        wp.init()  # at which the simulation of a checked run begins
         driver_of_tensors().tracker.findings.not_modelled("torch's own CUDA calls, such as its streams and events")
 
     def synchronize(device: Any = None) -> None:
-        driver_of_tensors().finish(_gpu(device).ordinal)
+        gpu = _gpu(device).ordinal
+        driver_of_tensors().finish(gpu)
 
     def current_stream(device: Any = None) -> Any:
-        driver, gpu = driver_of_tensors(), _gpu(device).ordinal
+        gpu, driver = _gpu(device).ordinal, driver_of_tensors()
         wait = lambda: driver.finish(driver.stream(0, gpu))  # noqa: E731
         return SimpleNamespace(cuda_stream=0, device=torch.device("cuda", gpu), synchronize=wait)
 
@@ -45,9 +51,11 @@ def simulated_devices() -> Iterator[None]:
         for name, function in replacements.items():
             patches.replace(torch.cuda, name, lambda _, function=function: function)  # type: ignore[misc]
         mode, thread = _Devices().__enter__(), threading.current_thread()
+        _modes.append(mode)
         try:
             yield
         finally:
+            _modes.clear()
             if threading.current_thread() is thread:
                 mode.__exit__(None, None, None)
 
@@ -67,7 +75,7 @@ def _is_gpu(device: Any) -> bool:
 class _Devices(TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if running_driver() is None or function in (torch.device, torch._C._nn._parse_to):
+        if self not in _modes or function in (torch.device, torch._C._nn._parse_to):
             return function(*args, **kwargs)
         if function is torch.Tensor.cuda:
             return moved(args[0], _gpu(args[1] if args[1:] else kwargs.get("device")))
@@ -75,28 +83,33 @@ class _Devices(TorchFunctionMode):  # type: ignore[misc]
             device, dtype, *_ = torch._C._nn._parse_to(*args[1:], **{k: v for k, v in kwargs.items() if k != "copy"})
             if _is_gpu(device := args[1].device if args[1:] and isinstance(args[1], torch.Tensor) else device):
                 return moved(args[0].to(dtype=dtype), _gpu(device))
-        elif _is_gpu(kwargs.get("device")):
-            return _made_on(_gpu(kwargs["device"]), function, args, kwargs)
+        elif (device := kwargs.get("device")) is not None and (_is_gpu(device) or any(map(gpu_of, args))):
+            return _made_on(_gpu(device) if _is_gpu(device) else None, function, args, kwargs)
         elif function == _SET_DATA and any(isinstance(tensor, SimulatedTensor) for tensor in args):
             return _take_over(*args)
         with called_with(args, kwargs):
             return function(*args, **kwargs)
 
 
-def _made_on(gpu: wp.Device, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _made_on(gpu: wp.Device | None, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with called_with((), {}):
         made = function(*args, **{**kwargs, "device": None})
     if not isinstance(made, torch.Tensor):
         return made
-    if isinstance(made, SimulatedTensor) or made.grad_fn is not None:  # as zeros_like gives
+    if gpu is None or isinstance(made, SimulatedTensor) or made.grad_fn is not None:  # as zeros_like gives
         return moved(made, gpu)
     return on_gpu(made.detach(), gpu, f"torch.{function.__name__}").requires_grad_(made.requires_grad)
 
 
 def _take_over(tensor: torch.Tensor, data: torch.Tensor) -> None:
-    """``tensor.data = data``, as ``Module.to`` does for each parameter. The tensor has to change its class too."""
-    replacement, gradient = data.detach().requires_grad_(tensor.requires_grad), tensor.grad
+    """``tensor.data = data``, as ``Module.to`` does for each parameter. The tensor may have to change its class too."""
+    gradient = tensor.grad
+    if isinstance(tensor, SimulatedTensor) and isinstance(data, SimulatedTensor):
+        _SET_DATA(tensor, data)
+        tensor.plain, tensor.owner = data.plain, data.owner
+        return
+    replacement = data.detach().requires_grad_(tensor.requires_grad)
     if isinstance(tensor, torch.nn.Parameter):
         replacement = torch.nn.Parameter(replacement, tensor.requires_grad)
     torch.utils.swap_tensors(tensor, replacement)
-    tensor.grad = gradient
+    tensor.grad = None if gradient is None else moved(gradient, gpu_of(data))

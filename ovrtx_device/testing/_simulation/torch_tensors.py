@@ -103,17 +103,17 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
 
 def moved(tensor: torch.Tensor, gpu: wp.Device | None) -> torch.Tensor:
     """A tensor on a simulated GPU, or with ``None`` on the CPU. Gradients flow back through the move."""
-    return tensor if _gpu_of(tensor) is gpu else _Move.apply(tensor, gpu)
+    return tensor if gpu_of(tensor) is gpu else _Move.apply(tensor, gpu)
 
 
-def _gpu_of(tensor: torch.Tensor) -> wp.Device | None:
+def gpu_of(tensor: object) -> wp.Device | None:
     return tensor.owner.device if isinstance(tensor, SimulatedTensor) else None
 
 
 class _Move(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor, gpu: wp.Device | None) -> torch.Tensor:
-        context.source = source = _gpu_of(tensor)
+        context.source = source = gpu_of(tensor)
         values, driver = tensor.detach(), driver_of_tensors()
         if source is not None:
             values = _run(torch.ops.aten.clone.default, (values,), {}, to_host=True, blocks=gpu is None)
@@ -153,7 +153,7 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False
     simulated = [tensor for tensor in tensors if isinstance(tensor, SimulatedTensor)]
     device, is_copy = simulated[0].owner.device, operator is torch.ops.aten.copy_.default
     stream = driver.stream(0, device.ordinal)
-    on_cpu = [t for t in tensors if _gpu_of(t) is None and (_thread.given is None or id(t) in _thread.given)]
+    on_cpu = [t for t in tensors if gpu_of(t) is None and (_thread.given is None or id(t) in _thread.given)]
     if not (is_copy or "index" in name) and any(tensor.dim() for tensor in on_cpu):
         fix = "Keep all tensors of one operator on one device: pass device=, or call .to(device)."
         headline = f"Wrong device: {name} on {device} was given a tensor on the cpu."

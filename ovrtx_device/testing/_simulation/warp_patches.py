@@ -32,11 +32,16 @@ _NOTHING_TO_RELEASE: dict[type, dict[str, object]] = {
 """The attributes that leave each kind of object's ``__del__`` nothing to do."""
 
 
-def _teach_torch(undo: contextlib.ExitStack, torch: ModuleType) -> None:
-    if hasattr(torch, "__path__"):  # and so is no test's stand-in
-        from ovrtx_device.testing._simulation.torch_devices import simulated_devices
+def teach_torch(undo: contextlib.ExitStack) -> None:
+    """Let torch use the simulated GPUs, now or once it is imported."""
 
-        undo.enter_context(simulated_devices())
+    def teach(torch: ModuleType) -> None:
+        if hasattr(torch, "__path__"):  # and so is no test's stand-in
+            from ovrtx_device.testing._simulation.torch_devices import simulated_devices
+
+            undo.enter_context(simulated_devices())
+
+    undo.callback(when_imported("torch", teach))
 
 
 @contextlib.contextmanager
@@ -114,7 +119,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
             patch(kind, __init__=remembering(vars(kind)["__init__"]))
         wrap_library(driver, patch)
         wrap_cuda_bindings(driver, patch)
-        undo.callback(when_imported("torch", functools.partial(_teach_torch, undo)))
+        teach_torch(undo)
         undo.callback(retire)
         for gpu in range(len(driver.contexts)):
             device = runtime.device_map[f"cuda:{gpu}"] = wp.Device(runtime, f"cuda:{gpu}", gpu, is_primary=True)

@@ -11,6 +11,7 @@ from ovrtx_device.testing import simulated_gpus
 from ovrtx_device.testing._checker.api import watching
 from ovrtx_device.testing._checker.cuda import Allocation, StreamFacts
 from ovrtx_device.testing._checker.report import Report
+from ovrtx_device.testing._checker.summary import summary_of
 from ovrtx_device.testing._simulation.kernels import EntryPoint
 from ovrtx_device.testing._simulation.running import running_driver
 
@@ -74,7 +75,7 @@ def simulated_machine():
 
 
 def story(report):
-    return "\n".join([*map(str, report.findings), report.summary()])
+    return "\n".join([*map(str, report.findings), summary_of(report.as_json())])
 
 
 class RealTorch:

@@ -8,11 +8,11 @@ from unittest import mock
 
 import pytest
 import warp as wp
-from ovrtx_device.testing._checker.imports import when_imported
 from warp._src import context, types
 
 from ovrtx_device.testing import SimulationError, checked_gpus, simulated_gpus
 from ovrtx_device.testing._checker import api, warp_work
+from ovrtx_device.testing._intercept.imports import when_imported
 from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.tracker import Tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher
@@ -203,7 +203,7 @@ def test_a_library_is_hooked_when_the_program_imports_it_and_not_before(tmp_path
     monkeypatch.syspath_prepend(tmp_path)
     hooked = []
     with Patches() as patches:
-        when_imported(patches, "late_library", lambda module: hooked.append(module.ready))
+        patches.callback(when_imported("late_library", lambda module: hooked.append(module.ready)))
         assert "late_library" not in sys.modules
         import late_library
     del sys.modules["late_library"]

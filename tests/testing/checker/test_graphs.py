@@ -137,4 +137,4 @@ def test_a_graph_from_before_the_check_is_named_as_unseen(machine):
     graph = captured(machine.device.stream, a.zero_)
     with machine.checked(unseen=1) as report:
         wp.capture_launch(graph)
-    assert "captured before the check began (1 time)" in report.summary()
+    assert "captured before the check began (1 time)" in " ".join(report.as_json()["not_seen"])

@@ -179,7 +179,7 @@ def test_a_custom_operator_is_named_as_unseen(machine, torch_on):
         library.define("same(Tensor x) -> Tensor")
         library.impl("same", torch.clone, "CompositeExplicitAutograd")
         torch.ops.mine.same(tensor)
-    assert "torch's operator mine.same.default (1 time)" in machine.report.summary()
+    assert "torch's operator mine.same.default (1 time)" in " ".join(machine.report.as_json()["not_seen"])
 
 
 def test_work_on_another_thread_is_named_as_unseen(machine, torch_on):
@@ -188,7 +188,7 @@ def test_work_on_another_thread_is_named_as_unseen(machine, torch_on):
         thread = threading.Thread(target=torch_on.allocate)
         thread.start()
         thread.join()
-    assert "torch's work on other threads (1 time)" in report.summary()
+    assert "torch's work on other threads (1 time)" in " ".join(report.as_json()["not_seen"])
 
 
 @pytest.mark.slow

@@ -307,3 +307,25 @@ def test_the_check_adds_no_wait_so_the_stale_frames_stay_beside_the_finding(fenc
             wp.synchronize()
             arrived.append(b.numpy()[0])
     assert (arrived[1:] == [1, 2, 3, 4, 5]) == fenced
+
+
+def test_scoped_stream_does_not_wait_for_a_stream_that_a_dropped_wrapper_has_unregistered(machine):
+    with two_streams(machine, "race") as (first, second, a, b):
+        wp.Stream(machine.device, cuda_stream=first.cuda_stream)
+        wp.copy(a, b, stream=first)
+        scoped(first, second, True)
+        wp.copy(b, a, stream=second)
+
+
+def test_a_fill_of_pinned_memory_under_its_copy(machine):
+    with two_streams(machine, "race") as (first, _, a, _):
+        host = wp.zeros(8, device="cpu", pinned=True)
+        wp.copy(a, host, stream=first)
+        host.fill_(2.0)
+
+
+def test_a_launch_on_another_gpu_than_the_captures():
+    with simulated_machine() as machine, machine.checked("wrong-device"):
+        values = wp.zeros(4, device="cuda:1")
+        with wp.ScopedCapture("cuda:0"):
+            wp.launch(kernels.fill, 4, [values, 1.0], device="cuda:1")

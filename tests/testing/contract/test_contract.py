@@ -211,3 +211,9 @@ def test_the_command_needs_no_pytest():
     done = python("-c", program)
     assert done.returncode == 0, story(done)
     assert "the ovrtx 0.4 double on a simulated GPU: 30 passed, 0 failed, 0 skipped" in done.stdout
+
+
+@pytest.mark.parametrize("required", ["gpu", "ovrtx"])
+def test_what_is_required_and_cannot_be_checked_is_status_1(required, capsys):
+    assert main(["--device", "cpu", "--require", required]) == 1
+    assert f"--require {required}" in capsys.readouterr().err

@@ -41,11 +41,46 @@ def test_a_graph_keeps_the_arguments_that_it_was_captured_with():
 
 def test_a_captured_copy_reads_the_host_at_each_replay():
     with simulated_gpus():
-        host, kept, dropped = np.zeros(4, np.float32), wp.zeros(4), wp.zeros(1 << 16)
-        graph = captured(lambda: (kept.assign(host), dropped.assign(np.ones(1 << 16, np.float32))))
+        host, kept = np.zeros(8, np.float32), wp.zeros(4)
+        graph = captured(lambda: kept.assign(host[4:]))
         host[:] = 7
         wp.capture_launch(graph)
-        assert (kept.numpy().tolist(), dropped.numpy().min()) == ([7] * 4, 1)
+        assert kept.numpy().tolist() == [7] * 4
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda values: values.assign(np.ones(4, np.float32)),
+        lambda values: values.assign([1, 2, 3, 4]),
+        lambda values: wp.array(np.ones(4), dtype=float),
+        lambda values, host=[]: wp.copy(values, host.pop()),
+        lambda values, host=[]: wp.copy(host.pop()[:2], values[:2]),
+    ],
+)
+def test_a_replay_after_its_host_memory_was_freed_is_found(copy):
+    with raises("Used after it was freed: the host memory"), simulated_gpus():
+        values = wp.zeros(4)
+        for host in copy.__defaults__ or ():
+            host.append(wp.zeros(4, device="cpu"))
+        wp.capture_launch(captured(lambda: copy(values)))
+
+
+@pytest.mark.parametrize("device", ["cuda:0", "cuda:1"])
+def test_work_on_another_gpu_than_the_captures_is_found(device):
+    with raises(None if device == "cuda:1" else "on cuda:1 runs at once, and is in no graph"), simulated_gpus(2):
+        values = wp.zeros(4, device="cuda:1")
+        with wp.ScopedCapture(device):
+            wp.launch(kernels.fill, 4, [values, 1.0], device="cuda:1")
+
+
+@pytest.mark.parametrize("is_pooled", [True, False])
+def test_a_copy_between_the_pools_of_two_gpus_cannot_be_captured(is_pooled):
+    with simulated_gpus(2), wp.ScopedMempool("cuda:0", is_pooled):
+        source, target = wp.zeros(4, device="cuda:0"), wp.zeros(4, device="cuda:1")
+        refused = pytest.raises(RuntimeError, match="Warp copy error") if is_pooled else raises(None)
+        with refused, wp.ScopedCapture("cuda:1"):
+            wp.copy(target, source)
 
 
 @pytest.mark.parametrize("fenced", [True, False])

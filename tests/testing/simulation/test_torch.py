@@ -99,7 +99,9 @@ def test_tensors_of_two_devices_do_not_mix(other):
         wp.to_torch(wp.ones(4)) + other()
 
 
-@pytest.mark.parametrize("use", [lambda tensor: tensor.to("cuda:1"), lambda tensor: tensor.unsqueeze_(0)])
+@pytest.mark.parametrize(
+    "use", [lambda tensor: __import__("torch").cuda.current_device(), lambda tensor: tensor.unsqueeze_(0)]
+)
 def test_what_a_tensor_cannot_do_is_refused(use):
     with simulated_gpus(2), pytest.raises(NotModelledError):
         use(wp.to_torch(wp.ones(4)))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import warp as wp
 
-from ovrtx_device.testing import SimulationError
+from ovrtx_device.testing import SimulationError, simulated_gpus
 from tests.testing import kernels
 from tests.testing.simulation import streams
-from tests.testing.simulation.streams import two_streams
+from tests.testing.simulation.streams import raises, two_streams
 
 
 def poll(thing):
@@ -280,3 +280,22 @@ def test_another_exception_keeps_its_place_and_carries_the_fault():
         finally:
             raise KeyError
     assert "Race" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    "write", [lambda host: host.fill_(2.0), lambda host: host.zero_(), lambda host: host[::2].zero_()]
+)
+def test_a_fill_of_pinned_memory_under_its_copy_is_a_race(write):
+    with raises("Race"), simulated_gpus():
+        host = wp.zeros(8, device="cpu", pinned=True)
+        wp.copy(wp.zeros(8), host)
+        write(host)
+
+
+def test_a_write_through_numpy_is_found_although_the_pinned_array_is_then_freed():
+    with raises("Race"), simulated_gpus():
+        host = wp.zeros(8, device="cpu", pinned=True)
+        view = host.numpy()
+        wp.copy(wp.zeros(8), host)
+        view[:] = 2
+        del host, view

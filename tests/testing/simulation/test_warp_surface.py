@@ -118,7 +118,7 @@ def test_memory_runs_out_as_it_does_in_warp():
     ("action", "named"),
     [
         (lambda: wp.Texture2D(np.zeros((2, 2), np.float32)), r"wp\.Texture(2D)?\."),
-        (lambda: wp.get_mempool_used_mem_high(), r"wp\.get_mempool_used_mem_high\."),
+        (lambda: wp.capture_begin(apic=True), r"wp\.capture_begin\."),
         (lambda: wp.timing_begin(), r"wp\.timing_begin\."),
         (lambda: wp.Stream(cuda_stream=0x7F00), "not made in this simulation"),
     ],
@@ -229,3 +229,16 @@ def test_simulations_do_not_nest():
         with pytest.raises(RuntimeError, match="one simulation at a time"), simulated_gpus():
             pass
         assert wp.get_cuda_device_count() == 2
+
+
+def test_a_gpu_can_access_itself_and_no_other_and_tells_of_its_pool():
+    with simulated_gpus(2):
+        assert [wp.is_peer_access_supported("cuda:0", peer) for peer in ("cuda:0", "cuda:1")] == [True, False]
+        with wp.ScopedMempoolAccess("cuda:0", "cuda:0", True):
+            wp.set_mempool_release_threshold("cuda:1", 4096)
+        assert [wp.get_mempool_release_threshold(gpu) for gpu in ("cuda:0", "cuda:1")] == [0, 4096]
+        wp.zeros(25)
+        assert (wp.get_mempool_used_mem_current(), wp.get_mempool_used_mem_high()) == (0, 100)
+        assert (
+            wp.get_suggested_block_size(kernels.count_in_small_blocks)[0] < wp.get_suggested_block_size(kernels.fill)[0]
+        )
