@@ -155,6 +155,6 @@ def test_a_tiled_scene_that_was_sealed_without_the_camera_setting_is_refused(cpu
 
 @pytest.mark.parametrize("load", ["renderer", pytest.param("writer", marks=pytest.mark.ovstage)])
 def test_a_camera_that_does_not_exist_is_reported(load, cpu):
-    with stepping("0.6", cpu, PLAIN.replace("Eye_3", "Eye_9"), load) as draw:
-        with pytest.raises(SimulationError, match="No such camera: the render product /View draws from /Eye_9"):
-            draw()
+    reported = pytest.raises(SimulationError, match="No such camera: the render product /View draws from /Eye_9")
+    with stepping("0.6", cpu, PLAIN.replace("Eye_3", "Eye_9"), load) as draw, reported:
+        draw()

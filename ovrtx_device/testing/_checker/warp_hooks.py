@@ -51,6 +51,8 @@ def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
     def watch(runtime: Any) -> None:
         hooks = _WarpHooks(runtime.core, watcher)
         patches.replace(runtime, "core", lambda core: _WatchedCore(core, hooks))
+        for name in ("memset", "memtile"):  # which the CPU has looked up already
+            patches.replace(runtime.cpu_device, name, functools.partial(hooks.wrap, f"{name}_host"))
         patches.replace(CopyNodes, "point_at", hooks.retargeting)
 
     def seen_by_host(array: Any, by: str) -> None:

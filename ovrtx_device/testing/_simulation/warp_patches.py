@@ -108,6 +108,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
         patch(runtime, cuda_peer_access_enabled={}, cuda_mempool_access_enabled={})
         patch(runtime, driver_version=runtime.toolkit_version or (13, 0))
         patch(cpu, pinned_allocator=owned(context.CpuPinnedAllocator(cpu)))
+        patch(cpu, memset=runtime.core.wp_memset_host, memtile=runtime.core.wp_memtile_host)
         patch(context.Module, load=load_for_cpu)
         patch(types.array, __array_interface__=property(seen_by_numpy), __dlpack__=seen_through_dlpack)
         patch(context, condition_host=None)  # pinned memory that Warp would keep for ever

@@ -7,7 +7,7 @@ import warp as wp
 from ovrtx_device.testing import NotModelledError, simulated_gpus
 from ovrtx_device.testing._simulation.kernels import _RUNS_BLOCKS
 
-EXCHANGE = "#if defined(__CUDA_ARCH__)\nreturn {};\n#else\nreturn x;\n#endif"
+EXCHANGE = "#if defined(__CUDA_ARCH__)\nreturn {};\n#else\nreturn x;\n#endif\n"
 
 
 def run(snippet, threads=None):
