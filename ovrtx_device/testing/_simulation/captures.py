@@ -30,6 +30,8 @@ class Capture:
     thread: int = field(default_factory=threading.get_ident)
     branches: dict[Stream, int] = field(default_factory=dict)
     is_spoiled: bool = False
+    missed: tuple[str, Site] | None = None
+    """The first work that its thread queued elsewhere meanwhile."""
 
 
 class _ThreadMode(threading.local):
@@ -137,13 +139,20 @@ class Captures:
                 if (is_own and capture.mode is not Mode.RELAXED) or capture.mode is self._thread.mode is Mode.GLOBAL:
                     self.forbid(capture, action, is_loud=is_loud)
 
-    def require_none_elsewhere(self, stream: Stream) -> None:
-        """Check work for a stream that is not capturing. It was meant for a capture that its thread has open."""
-        own = [
-            (other, capture) for other, capture in self._by_stream.items() if capture.thread == threading.get_ident()
-        ]
-        if own and all(other.gpu != stream.gpu for other, _ in own):
-            self._tracker.report_uncaptured(stream, own[0][0], own[0][1].site)
+    def note_uncaptured(self, stream: Stream | None) -> None:
+        """Work runs at once, on a stream or on the CPU. It may have been meant for a capture of this thread's."""
+        own = {other: capture for other, capture in self._by_stream.items() if capture.thread == threading.get_ident()}
+        for other, capture in own.items():
+            if stream is not None and all(each.gpu != stream.gpu for each in own):
+                self._tracker.report_uncaptured(stream, other, capture.site)
+                return
+            capture.missed = capture.missed or (f"run at once on {stream or 'the cpu'}", user_site())
+
+    def report_if_empty(self, capture: Capture) -> None:
+        if capture.missed and not capture.graph.nodes:
+            headline, began = "Empty graph: its work did not go to the stream that was captured.", capture.site
+            fix = "Capture the stream that the work goes to, or make that one wait for the captured stream first."
+            self._tracker.findings.record(headline, ("the capture began", began), capture.missed, fix=fix)
 
     def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT, *, is_loud: bool = False) -> NoReturn:
         """``is_loud`` says that Warp raises at once for this call, so the program knows."""

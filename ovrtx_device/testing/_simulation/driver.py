@@ -196,7 +196,7 @@ class SimulatedDriver:
             capture.graph.add_work(capture.branches[stream], work)
         else:
             if not in_library_call(self.tracker):
-                self.captures.require_none_elsewhere(stream)
+                self.captures.note_uncaptured(stream)
             self.memory.run(stream, work.uses(), work.run)
 
     def destroy(self, handle: int) -> None:

@@ -43,6 +43,7 @@ class GraphCalls:
         if capture.is_spoiled:
             self._driver.destroy_graph(capture.graph.handle)
             return self._driver.refuse("The capture failed because of an earlier call that CUDA forbids during one.")
+        self._captures.report_if_empty(capture)
         graph_out._obj.value = capture.graph.handle
         return True
 

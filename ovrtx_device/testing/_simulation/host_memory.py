@@ -10,36 +10,33 @@ from typing import Any
 import numpy as np
 import warp as wp
 
-from ovrtx_device._core.warp_internals import owner_of
+from ovrtx_device._core.warp_internals import owner_of, tensor_of
 from ovrtx_device.graphs._memory import span_of
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
 
 class HostMemory:
-    """Follows the array that owns the memory, without keeping it alive."""
+    """Follows whatever owns the memory of ``array``. If that is not known, it keeps the array, so a replay is safe."""
 
-    def __init__(self, owner: Any) -> None:
+    def __init__(self, array: Any) -> None:
         self.freed_at: Site | None = None
-        self._owner = weakref.ref(owner, lambda _: setattr(self, "freed_at", user_site()))
+        owner = _owner(array)
+        self._kept = array if owner is None else weakref.ref(owner, lambda _: setattr(self, "freed_at", user_site()))
 
     @classmethod
     def find(cls, address: int, frames: Iterable[FrameType]) -> HostMemory | None:
         """The native call gets only an address. Its callers in Warp have the array."""
-        for frame in frames:
-            arrays = [value for value in frame.f_locals.values() if isinstance(value, np.ndarray | wp.array)]
-            for array in arrays:
-                if (
-                    getattr(array, "ptr", True)
-                    and span_of(array)[0] <= address < span_of(array)[1]
-                    and (owner := _owner(array)) is not None
-                ):
-                    return cls(owner)
-        return None
+        values = (value for frame in frames for value in frame.f_locals.values())
+        arrays = (value for value in values if isinstance(value, np.ndarray | wp.array) and getattr(value, "ptr", True))
+        holders = [array for array in arrays if span_of(array)[0] <= address < span_of(array)[1]]
+        return cls(max(holders, key=lambda array: _owner(array) is not None)) if holders else None
 
 
 def _owner(array: Any) -> Any:
-    """The last array in a chain of views, unless that has nothing but an address."""
+    """The last array in a chain of views, or its torch storage. ``None`` if it has nothing but an address."""
     while isinstance(base := array.base if isinstance(array, np.ndarray) else owner_of(array), np.ndarray | wp.array):
         array = base
-    owns = array.flags.owndata if isinstance(array, np.ndarray) else array.deleter is not None
-    return array if owns else None
+    if isinstance(array, np.ndarray):
+        return array if array.flags.owndata else None
+    tensor: Any = tensor_of(array)
+    return tensor.untyped_storage() if tensor is not None else array if array.deleter is not None else None

@@ -117,4 +117,5 @@ def invoke_on_host(driver: SimulatedDriver, invoke: Any, kernel: Any, hooks: Any
     starts = (1, 1 + len(names))[: 1 + adjoint]
     structs = [SimpleNamespace(**dict(zip(names, params[start:], strict=False))) for start in starts]
     uses = plan_of(kernel).uses(driver.warp_memory, *structs)
+    driver.captures.note_uncaptured(None)
     driver.memory.run(None, uses, lambda: invoke(kernel, hooks, params, adjoint))

@@ -46,7 +46,7 @@ def simulated_devices() -> Iterator[None]:
         wait = lambda: driver.finish(driver.stream(0, gpu))  # noqa: E731
         return SimpleNamespace(cuda_stream=0, device=torch.device("cuda", gpu), synchronize=wait)
 
-    with Patches() as patches:
+    with Patches() as patches, called_with((), {}):  # TorchScript's operators reach no function mode
         replacements = {"_lazy_init": refuse, "synchronize": synchronize, "current_stream": current_stream}
         for name, function in replacements.items():
             patches.replace(torch.cuda, name, lambda _, function=function: function)  # type: ignore[misc]
@@ -77,6 +77,8 @@ class _Devices(TorchFunctionMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         if self not in _modes or function in (torch.device, torch._C._nn._parse_to):
             return function(*args, **kwargs)
+        if function is torch.Tensor.new_tensor:
+            kwargs = {"device": args[0].device} | kwargs
         if function is torch.Tensor.cuda:
             return moved(args[0], _gpu(args[1] if args[1:] else kwargs.get("device")))
         if function is torch.Tensor.to and not isinstance(args[0], SimulatedTensor):

@@ -74,6 +74,26 @@ def test_work_on_another_gpu_than_the_captures_is_found(device):
             wp.launch(kernels.fill, 4, [values, 1.0], device="cuda:1")
 
 
+@pytest.mark.parametrize("where", ["stream", "cpu"])
+def test_a_graph_that_all_of_its_work_missed_is_found(where):
+    with two_streams("Empty graph") as (first, second, a, _):
+        values, options = (a, {"stream": second}) if where == "stream" else (a.to("cpu"), {"device": "cpu"})
+        captured(lambda: wp.launch(kernels.fill, 8, [values, 1.0], **options), first)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("is_kept", [True, False])
+def test_a_replay_from_a_torch_tensor_needs_its_storage(is_kept):
+    import torch
+
+    with raises(None if is_kept else "the host memory"), simulated_gpus():
+        values, tensors = wp.zeros(4), [torch.ones(8)]
+        graph = captured(lambda: wp.copy(values, wp.from_torch(tensors[0][4:])))
+        del tensors[is_kept:]
+        wp.capture_launch(graph)
+        assert values.numpy().sum() == 4
+
+
 @pytest.mark.parametrize("is_pooled", [True, False])
 def test_a_copy_between_the_pools_of_two_gpus_cannot_be_captured(is_pooled):
     with simulated_gpus(2), wp.ScopedMempool("cuda:0", is_pooled):

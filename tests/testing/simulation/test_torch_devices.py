@@ -29,6 +29,7 @@ def test_tensors_are_made_on_and_moved_to_the_device_of_another(simulated, torch
         torch.ones_like(host, device=obs.device),
         torch.ones_like(obs),
         obs.new_ones(4),
+        obs.new_tensor([1] * 4),
         torch.arange(4, device=obs.device).clamp(1, 1),
         host.to(obs.device),
         host.double().to(obs),
@@ -61,6 +62,12 @@ def test_a_policy_moves_to_the_gpu_trains_there_as_on_the_cpu_and_comes_back(sim
             optimizer.step()
     torch.testing.assert_close(policy.cpu().state_dict(), twin.state_dict())
     assert {type(parameter) for parameter in policy.parameters()} == {nn.Parameter}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_torchscript_makes_for_itself_is_no_wrong_device(simulated, torch):
+    script = torch.jit.CompilationUnit("def more(x):\n    return x + torch.ones(2, device=x.device)")
+    assert script.more(torch.ones(2, device="cuda:1")).tolist() == [2, 2]
 
 
 def test_a_policy_that_was_left_on_another_device_is_found(torch):
