@@ -30,8 +30,6 @@ class Capture:
     thread: int = field(default_factory=threading.get_ident)
     branches: dict[Stream, int] = field(default_factory=dict)
     is_spoiled: bool = False
-    missed: tuple[str, Site] | None = None
-    """The first work that its thread queued elsewhere meanwhile."""
 
 
 class _ThreadMode(threading.local):
@@ -146,13 +144,8 @@ class Captures:
             if stream is not None and all(each.gpu != stream.gpu for each in own):
                 self._tracker.report_uncaptured(stream, other, capture.site)
                 return
-            capture.missed = capture.missed or (f"run at once on {stream or 'the cpu'}", user_site())
-
-    def report_if_empty(self, capture: Capture) -> None:
-        if capture.missed and not capture.graph.nodes:
-            headline, began = "Empty graph: its work did not go to the stream that was captured.", capture.site
-            fix = "Capture the stream that the work goes to, or make that one wait for the captured stream first."
-            self._tracker.findings.record(headline, ("the capture began", began), capture.missed, fix=fix)
+            steps = ("the capture began", capture.site), (f"run at once on {stream or 'the cpu'}", user_site())
+            capture.graph.missed = capture.graph.missed or steps
 
     def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT, *, is_loud: bool = False) -> NoReturn:
         """``is_loud`` says that Warp raises at once for this call, so the program knows."""

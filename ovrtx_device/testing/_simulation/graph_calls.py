@@ -43,7 +43,6 @@ class GraphCalls:
         if capture.is_spoiled:
             self._driver.destroy_graph(capture.graph.handle)
             return self._driver.refuse("The capture failed because of an earlier call that CUDA forbids during one.")
-        self._captures.report_if_empty(capture)
         graph_out._obj.value = capture.graph.handle
         return True
 
@@ -69,6 +68,10 @@ class GraphCalls:
         self._captures.require_usable(stream)
         if capture := self._captures.of(stream):
             self._captures.forbid(capture, "a graph is launched", "Call the function that the graph was captured from.")
+        if graph.missed and not graph.nodes:
+            headline = "Empty graph: a replay does nothing, because the work did not go to the captured stream."
+            fix = "Capture the stream that the work goes to, or make that one wait for the captured stream first."
+            self._driver.tracker.findings.found(headline, *graph.missed, fix=fix)
         last_launch = self._last_launches[graph.handle]  # CUDA never overlaps two launches of one graph
         ordering.wait(stream, last_launch)
         graph.replay(stream)

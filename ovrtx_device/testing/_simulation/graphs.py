@@ -43,6 +43,8 @@ class Graph:
     """Where each was made, its size and its address. The graph keeps them for as long as it lives."""
     allows_conditions: bool = True
     """False once it has a node that CUDA does not allow in the body of a conditional node."""
+    missed: tuple[tuple[str, Site], ...] = ()
+    """The capture, and the first work that its thread queued elsewhere meanwhile."""
     _steps: list[tuple[int, Callable[[Stream], object]]] = field(default_factory=list)
     _branches: list[Stream] = field(default_factory=list)
 

@@ -68,6 +68,11 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
     def cuda(self, device: Any = None, *args: Any, **kwargs: Any) -> torch.Tensor:
         return self.to("cuda" if device is None else device)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        clone = self.detach().clone().requires_grad_(self.requires_grad)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return memo.setdefault(id(self), torch.nn.Parameter(clone, self.requires_grad) if is_parameter else clone)
+
     def tolist(self) -> Any:
         return self.cpu().tolist()
 

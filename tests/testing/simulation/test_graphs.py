@@ -78,7 +78,7 @@ def test_work_on_another_gpu_than_the_captures_is_found(device):
 def test_a_graph_that_all_of_its_work_missed_is_found(where):
     with two_streams("Empty graph") as (first, second, a, _):
         values, options = (a, {"stream": second}) if where == "stream" else (a.to("cpu"), {"device": "cpu"})
-        captured(lambda: wp.launch(kernels.fill, 8, [values, 1.0], **options), first)
+        wp.capture_launch(captured(lambda: wp.launch(kernels.fill, 8, [values, 1.0], **options), first))
 
 
 @pytest.mark.torch

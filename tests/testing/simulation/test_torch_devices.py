@@ -60,13 +60,14 @@ def test_a_policy_moves_to_the_gpu_trains_there_as_on_the_cpu_and_comes_back(sim
             actions = torch.distributions.Normal(module(obs)[:, 1:], 1.0)
             actions.log_prob(torch.ones(5, 1, device=obs.device)).mean().backward()
             optimizer.step()
+    policy = copy.deepcopy(policy)
     torch.testing.assert_close(policy.cpu().state_dict(), twin.state_dict())
     assert {type(parameter) for parameter in policy.parameters()} == {nn.Parameter}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_what_torchscript_makes_for_itself_is_no_wrong_device(simulated, torch):
-    script = torch.jit.CompilationUnit("def more(x):\n    return x + torch.ones(2, device=x.device)")
+    script = torch.jit.CompilationUnit("def more(x):\n    return x + torch.ones(2, device=x.device)\n")
     assert script.more(torch.ones(2, device="cuda:1")).tolist() == [2, 2]
 
 
