@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         gpu_count(args.simulate)
     elif reason := api.why_there_is_no_gpu():
         raise RuntimeError(f"There is no GPU to watch: {reason} Add --simulate 2 to run on two simulated GPUs.")
-    rank, announced, seen_at = global_rank(), set[object](), 0
+    rank, announced, last_state = global_rank(), set[object](), object()
     path = args.json and _file_for_rank(args.json.absolute(), rank)
     prefix = "ovrtx-device check" + ("" if rank is None else f" (rank {rank})")
 
@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
         return report
 
     def update_if_changed() -> None:
-        nonlocal seen_at
+        nonlocal last_state
         with contextlib.suppress(OSError):  # the last update reports it
-            if seen_at != (seen_at := folder.changed_at()):
+            if last_state != (last_state := folder.state()):
                 update()
 
     folder = RunFolder(args.simulate, accept)

@@ -26,8 +26,9 @@ class RunFolder:
         """This process's, changed so that a Python child is watched."""
         return with_watch({**os.environ, VARIABLE: self.path}, self.path)
 
-    def changed_at(self) -> int:
-        return os.stat(self.path).st_mtime_ns
+    def state(self) -> object:
+        """Something that is quick to get, and differs once a process has something new to tell."""
+        return {path.name: path.stat().st_size for path in Path(self.path).glob("*.json")}
 
     def report(self, *, is_over: bool = False) -> dict[str, Any]:
         """The JSON report so far. Once the program ``is_over``, it also tells of the processes that did not finish."""
