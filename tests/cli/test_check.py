@@ -113,6 +113,22 @@ def test_a_fault_in_the_checker_is_status_2(check, mode):
     assert "The checker failed" in errors
 
 
+@pytest.mark.parametrize("mode", ["watched", pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
+def test_a_block_of_checked_gpus_judges_its_own_part_of_a_run(check, mode):
+    source = f"""
+from ovrtx_device.testing import SimulationError, checked_gpus
+from ovrtx_device.testing._checker import api
+api.running_tracker = lambda: None  # the pretended GPUs
+try:
+    with checked_gpus() as report:
+        exec({RACE!r}, {{}})
+except SimulationError:
+    print(len(report["findings"]), report["watched"]["Warp copies and fills"])
+"""
+    assert check(source, "app.py")[:2] == (0, "ran on\n1 8\n")
+    assert check(source + RACE, "app.py")[0] == 1
+
+
 def test_an_array_that_is_still_in_use_at_exit_is_no_fault(check, mode):
     source = """
         import warp as wp

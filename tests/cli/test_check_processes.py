@@ -69,15 +69,15 @@ def test_a_call_that_cuda_refuses_raises_what_warp_raises(check):
     assert re.search("Not seen: .*the stream with handle 8.* refused as not modelled at .*app.py:5", errors)
 
 
-WORK = "def work(_=None):" + textwrap.indent(RACE, "    ")
+WORK = "import sys; ONLY_A_PATH = {'PYTHONPATH': ':'.join(sys.path)}\ndef work(_=None):" + textwrap.indent(RACE, "    ")
 STARTS = {
     **{
         method: f"child = multiprocessing.get_context('{method}').Process(target=work); child.start(); child.join()"
         for method in ("fork", "spawn", "forkserver")
     },
     "a pool that is terminated": "with multiprocessing.Pool(2) as pool: pool.map(work, range(4))",
-    "its own environment": "subprocess.run([sys.executable, '-c', 'import app; app.work()'], env={}, stderr=-3)",
-    "a changed environment": "os.environ.clear(); os.system(f'{sys.executable} -c \"import app; app.work()\"')",
+    "its own environment": "subprocess.run([sys.executable, '-c', 'import app; app.work()'], env=ONLY_A_PATH)",
+    "a changed environment": "os.environ.clear(); os.environ |= ONLY_A_PATH; os.system(f'{sys.executable} -c \"import app; app.work()\"')",
     "atexit": "import atexit, warp; atexit.register(work)",
 }
 

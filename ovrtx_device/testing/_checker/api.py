@@ -45,7 +45,7 @@ def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
     Raises:
         SimulationError: Work was on the wrong device, out of order, or on memory that was gone. It is the first
             finding, with the others as notes. If the block raises, they all become notes on its exception.
-        RuntimeError: There is no GPU, a simulation or another check is running, or the checker itself failed.
+        RuntimeError: There is no GPU, a simulation or another such block is running, or the checker itself failed.
 
     Example:
         >>> import warp as wp
@@ -58,8 +58,10 @@ def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
         raise RuntimeError("checked_gpus() watches real GPUs. Inside simulated_gpus() the work is checked already.")
     if not wp.is_cuda_available():
         raise RuntimeError("checked_gpus() needs a GPU, and Warp finds none. Without one, use simulated_gpus().")
+    outer = running_watcher()
+    is_in_a_run = isinstance(outer, GpuWatcher) and outer.serves_a_run
     try:
-        with watching(report):
+        with _part_of_a_run(report, outer) if is_in_a_run else watching(report):
             yield result
     except BaseException as error:
         _add_notes(error, [*report.findings, *filter(None, [report.fault])])
@@ -83,7 +85,7 @@ def why_there_is_no_gpu() -> str | None:
 
 @contextlib.contextmanager
 def watching(
-    report: Report, cuda: Cuda | None = None, *, owner: threading.Thread | None = None, follows_forks: bool = False
+    report: Report, cuda: Cuda | None = None, *, owner: threading.Thread | None = None, serves_a_run: bool = False
 ) -> Iterator[None]:
     """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing.
 
@@ -92,7 +94,7 @@ def watching(
     if running_watcher() is not None:
         raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
     watcher = GpuWatcher(report, cuda or Cuda())
-    watcher.follows_forks = follows_forks
+    watcher.serves_a_run = serves_a_run
 
     def last_checks() -> None:
         report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
@@ -115,6 +117,21 @@ def watching(
     finally:
         report.is_watching = False
         watchers.remove(watcher)
+
+
+@contextlib.contextmanager
+def _part_of_a_run(report: Report, watcher: Any) -> Iterator[None]:
+    """Tell ``report``, and not the run's own, what the watcher of a checked run finds in this block."""
+    tracker, whole = watcher.tracker, watcher.report
+    watched, not_seen, left_open = whole.watched.copy(), whole.not_seen.copy(), set(tracker.left_open)
+    with Patches() as patches:
+        patches.replace(tracker.findings, "listener", lambda _: report.hear)
+        try:
+            yield
+            watcher.tell(tracker.report_left_open, left_open)
+        finally:
+            report.watched, report.not_seen = whole.watched - watched, whole.not_seen - not_seen
+            report.fault = whole.fault
 
 
 @contextlib.contextmanager

@@ -60,7 +60,7 @@ class GpuWatcher:
         self.tracker.findings.listener = report.hear
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self._ordering, self._guard = self.tracker.ordering, _Guard(report)
-        self.follows_forks = False
+        self.serves_a_run = False
         self._streams: dict[object, Stream] = {}
         self._guessed: set[int] = set()  # handles that were first met during a capture
         self._events: dict[int, Event] = {}
@@ -72,7 +72,7 @@ class GpuWatcher:
     def forked(self) -> None:
         """A child can use CUDA only if its parent has not. Another of the parent's threads may have held the lock."""
         self._guard = _Guard(self.report)
-        self.report.is_watching &= self.follows_forks and not self.tracker.operations
+        self.report.is_watching &= self.serves_a_run and not self.tracker.operations
 
     def guarded(self) -> _Guard:
         return self._guard

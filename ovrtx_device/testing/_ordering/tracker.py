@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -143,10 +143,10 @@ class Tracker:
         """Whether the host has waited for all work on ``buffer``."""
         return buffer.history.is_over_by({})
 
-    def report_left_open(self) -> None:
+    def report_left_open(self, opened_earlier: Container[object] = ()) -> None:
         if self.left_open:
             gc.collect()  # what is merely waiting for the collector was not left open
-        for what, site, fix in list(self.left_open.values()):
+        for what, site, fix in [entry for key, entry in list(self.left_open.items()) if key not in opened_earlier]:
             headline = f"Left open at the end of the {self.findings.subject}: {what}."
             self.findings.record(headline, ("opened", site), fix=fix, kind="left-open")
 

@@ -28,7 +28,7 @@ class ProcessWatch:
         self._begin_record()
         report.on_change = self.save
         self._stack.enter_context(
-            watching(report, owner=threading.main_thread(), follows_forks=True)
+            watching(report, owner=threading.main_thread(), serves_a_run=True)
             if report.simulated is None
             else simulating(report, report.simulated)
         )

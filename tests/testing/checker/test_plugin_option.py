@@ -8,7 +8,7 @@ import pytest
 from tests.cli.test_check import PRETEND as PRETEND_GPUS
 from tests.processes import child_environment, python, story
 
-PYTEST = ["-m", "pytest", "-p", "ovrtx_device.testing.plugin", "-W", "error"]
+PYTEST = ["-m", "pytest", "-p", "ovrtx_device.testing.plugin", "-p", "no:benchmark", "-W", "error"]
 PRETEND = PRETEND_GPUS + "api.why_there_is_no_gpu = lambda: None"
 TESTS = """
 import pytest, warp as wp
