@@ -77,7 +77,8 @@ STARTS = {
     },
     "a pool that is terminated": "with multiprocessing.Pool(2) as pool: pool.map(work, range(4))",
     "its own environment": "subprocess.run([sys.executable, '-c', 'import app; app.work()'], env=ONLY_A_PATH)",
-    "a changed environment": "os.environ.clear(); os.environ |= ONLY_A_PATH; os.system(f'{sys.executable} -c \"import app; app.work()\"')",
+    "a changed environment": "os.environ.clear(); os.environ |= ONLY_A_PATH; "
+    "os.system(f'{sys.executable} -c \"import app; app.work()\"')",
     "atexit": "import atexit, warp; atexit.register(work)",
 }
 
