@@ -26,6 +26,7 @@ _NEEDS_A_GPU = re.compile(r"^cuda_(?!.*version|compile_)|_device|memcpy_|capture
 _RELEASES = re.compile(r"destroy|^free_|unload|unregister")
 _ABSENT = re.compile(r"cuda_(device_(get|is)_.*(access|supported|access_from_host))")
 _FAIL_WITH_A_CODE = re.compile(r"launch_kernel|_query$|context_check")  # the others fail with 0, or return nothing
+_SAVED_GRAPHS = ("apic_load", "apic_state_save")
 _HOST_FILLS = ("memset_host", "memtile_host", "array_fill_host")
 _FACTS = {"arch": 90, "sm_count": 1, "max_shared_memory": 48 << 10, "pci_domain_id": 0, "pci_device_id": 0}
 _DISABLE_TIMING = 2
@@ -103,7 +104,9 @@ class NativeLibrary:
                     return 1 if _FAIL_WITH_A_CODE.search(name) else 0
             if _ABSENT.fullmatch(name):
                 return 0
-            is_for_a_gpu = name.startswith("apic_") and any(arg in self._driver.contexts for arg in map(_plain, args))
+            is_for_a_gpu = name.startswith(_SAVED_GRAPHS) and any(
+                arg in self._driver.contexts for arg in map(_plain, args)
+            )
             if not (is_for_a_gpu or _NEEDS_A_GPU.search(name)):
                 return getattr(self._real, native_name)(*args)
             self._driver.tracker.findings.not_modelled(_public_name() or native_name)
@@ -172,6 +175,7 @@ class NativeLibrary:
                 out._obj.value = value
 
     def _memcpy(self, ctx: int, target: int, source: int, size: int, handle: int | None) -> bool:
+        target, source, handle = map(_plain, (target, source, handle))
         stream = self._driver.stream(handle, self._driver.bind(ctx))
         pageable = [end for end in (target, source) if self._driver.tracker.buffers.find(end) is None]
         is_kept = self._driver.captures.of(stream) and pageable
@@ -216,7 +220,8 @@ class NativeLibrary:
         return 0
 
 
-def _plain(argument: object) -> object:
+def _plain(argument: object) -> Any:
+    """Warp passes a pointer as an integer, or now and then in a ``c_void_p``."""
     return getattr(argument, "value", argument)
 
 

@@ -118,7 +118,6 @@ def test_memory_runs_out_as_it_does_in_warp():
     ("action", "named"),
     [
         (lambda: wp.Texture2D(np.zeros((2, 2), np.float32)), r"wp\.Texture(2D)?\."),
-        (lambda: wp.capture_begin(apic=True), r"wp\.capture_begin\."),
         (lambda: wp.timing_begin(), r"wp\.timing_begin\."),
         (lambda: wp.Stream(cuda_stream=0x7F00), "not made in this simulation"),
     ],
@@ -242,3 +241,14 @@ def test_a_gpu_can_access_itself_and_no_other_and_tells_of_its_pool():
         assert (
             wp.get_suggested_block_size(kernels.count_in_small_blocks)[0] < wp.get_suggested_block_size(kernels.fill)[0]
         )
+
+
+def test_a_graph_that_could_be_saved_replays_and_saving_it_is_not_modelled(tmp_path):
+    with simulated_gpus():
+        values = wp.zeros(4)
+        with wp.ScopedCapture(apic=True) as capture:
+            values.fill_(2.0)
+        wp.capture_launch(capture.graph)
+        assert values.numpy()[0] == 2
+        with pytest.raises(NotModelledError, match="capture_save"):
+            wp.capture_save(capture.graph, str(tmp_path / "graph"))
