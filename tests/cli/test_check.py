@@ -116,6 +116,7 @@ def test_a_fault_in_the_checker_is_status_2(check, mode):
 @pytest.mark.parametrize("mode", ["watched", pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
 def test_a_block_of_checked_gpus_judges_its_own_part_of_a_run(check, mode):
     source = f"""
+import warp; warp.config.log_level = warp.LOG_WARNING
 from ovrtx_device.testing import SimulationError, checked_gpus
 from ovrtx_device.testing._checker import api
 api.running_tracker = lambda: None  # the pretended GPUs
