@@ -83,7 +83,7 @@ def import_tensor(
             adapter.require_same(source.device, what, fix)
         return source if dtype is None or dtype is source.dtype or dtype is ... else view_as(source, dtype, what)
     if not hasattr(source, "__dlpack__") or is_mock(source):
-        stand_in = import_stand_in(source, dtype, what, may_stay=may_be_mock)
+        stand_in = import_stand_in(source, dtype, what, may_be_mock=may_be_mock)
         return import_tensor(stand_in, adapter, dtype, what, fix) if type(stand_in) is wp.array else stand_in
 
     kind, index = source.__dlpack_device__()

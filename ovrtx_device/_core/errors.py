@@ -29,6 +29,7 @@ def warn_caller(message: str, category: type[Warning] = RuntimeWarning, *, packa
 
 
 def require_method(thing: object, method: str, wanted: str) -> Any:
+    """The bound method, or a ``TypeError`` that says what was ``wanted``."""
     if not hasattr(thing, method):
         raise TypeError(
             f"Expected {wanted} as the first argument, found {type(thing).__name__}, which has no {method}()."

@@ -19,16 +19,19 @@ def is_mock(thing: object) -> bool:
     return getattr(sys.modules.get("unittest.mock"), "NonCallableMock", None) in type(thing).__mro__
 
 
-def import_stand_in(source: object, dtype: Any, what: str, *, may_stay: bool) -> Any:
-    """What a patched ``wp.from_dlpack`` makes of something that is no tensor: a Warp array, unless it ``may_stay``."""
-    result = source
+def import_stand_in(source: object, dtype: Any, what: str, *, may_be_mock: bool) -> Any:
+    """What a patched ``wp.from_dlpack`` returns for something that is no tensor.
+
+    That must be a Warp array, unless ``may_be_mock`` says that the caller never uses its memory.
+    """
     if is_patched := wp.from_dlpack is not _WARPS_IMPORT:
         result = wp.from_dlpack(source) if dtype in (None, ...) else wp.from_dlpack(source, dtype=dtype)
-        if may_stay or type(result) is wp.array:
+        if may_be_mock or type(result) is wp.array:
             return result
+    advice = f" {_GIVE_IT_MEMORY}" if is_patched or is_mock(source) else ""
     raise TypeError(
         f"Expected {what} as a Warp array or a DLPack tensor (torch, NumPy, CuPy), found {type(source).__name__}."
-        + f" {_GIVE_IT_MEMORY}" * (is_patched or is_mock(source))
+        + advice
     )
 
 

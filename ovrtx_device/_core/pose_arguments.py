@@ -57,7 +57,7 @@ class PoseOptions(NamedTuple):
     least_poses: int = 0
     """How many poses a binding's ``indices`` need."""
     scale_count: int = 0
-    """How many scales a binding's ``write`` was given for, which counts the prims that have no body too."""
+    """If not 0, there must be this many scales: one for each of a binding's prims, whether or not it has a body."""
 
 
 _BY_ORDER = {"xyzw": PoseOptions(is_w_first=False), "wxyz": PoseOptions(is_w_first=True)}

@@ -121,7 +121,7 @@ def note_write(adapter: DeviceAdapter, written: Any) -> None:
 
 def to_numpy(array: wp.array) -> Any:
     """The values of a caller's array on the host. Blocks until Warp's and torch's current streams have got there."""
-    numpy_type(scalar_type_of(array.dtype) or array.dtype)
+    numpy_type(scalar_type_of(array.dtype) or array.dtype)  # raises for a type that NumPy lacks
     wait_for_torch(adapter := adapt(array.device))
     adapter.wait_for_stream(adapter.current_stream())
     return array.numpy()

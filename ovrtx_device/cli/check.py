@@ -34,13 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LINE",
         help="let a known finding pass, named by one of its lines: 'viewer.py:120', or words in it; can be repeated",
     )
-    parser.add_argument("--accept-file", action="append", default=[], metavar="FILE", help="one such text a line")
+    parser.add_argument(
+        "--accept-file", action="append", default=[], metavar="FILE", help="a file with one --accept text on each line"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument("program", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file, and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
-    """The program is a child process, so that it is plain Python, and however it ends, the verdict comes after."""
+    """Run the program in a child process. It then behaves as under ``python``, and gets a verdict however it ends."""
     from ovrtx_device.testing._checker import api
     from ovrtx_device.testing._checker.report import texts_to_accept
     from ovrtx_device.testing._checker.summary import identity_of, summary_of

@@ -37,7 +37,7 @@ def _rows(name: str, values: Any, count: int) -> NDArray[Any]:
     if host.shape in _ONE_FOR_ALL.get(name, ()):
         return np.tile(host.ravel(), (count, 1))
     shape, dtype = (values.shape, values.dtype) if isinstance(values, wp.array) else (host.shape, None)
-    leading_shape(name, shape, dtype, count, "prim")
+    leading_shape(name, shape, dtype, count, "prim")  # raises unless there is one item for each prim
     return host.reshape(count, -1)
 
 

@@ -84,17 +84,16 @@ def why_there_is_no_gpu() -> str | None:
 
 
 @contextlib.contextmanager
-def watching(
-    report: Report, cuda: Cuda | None = None, *, owner: threading.Thread | None = None, serves_a_run: bool = False
-) -> Iterator[None]:
+def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = False) -> Iterator[None]:
     """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing.
 
-    torch's operators are watched on the thread ``owner``, which by default is this one.
+    torch's operators are watched on this thread, or on the main one if the watch ``serves_a_run`` of a whole program.
     """
     if running_watcher() is not None:
         raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
     watcher = GpuWatcher(report, cuda or Cuda())
     watcher.serves_a_run = serves_a_run
+    owner = threading.main_thread() if serves_a_run else threading.current_thread()
 
     def last_checks() -> None:
         report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
@@ -105,7 +104,7 @@ def watching(
     watchers.append(watcher)
     try:
         with Patches() as patches:
-            watcher.tell(_hook_libraries, patches, watcher, owner or threading.current_thread())
+            watcher.tell(_hook_libraries, patches, watcher, owner)
             try:
                 yield
             except BaseException:

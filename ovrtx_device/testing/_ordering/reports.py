@@ -191,7 +191,7 @@ class Findings:
 
 
 def _keys_of(fault: Finding) -> Iterator[object]:
-    """Faults that share a key are one mistake. Between two calls into installed packages, each counts as one line."""
+    """Faults that share a key are one mistake. A call into an installed package counts as the line that made it."""
     if fault.kind != "wrong-device":
         own = frozenset(site.own for _, site in fault.steps)
         lines = own if len(own) > 1 else frozenset(site for _, site in fault.steps)

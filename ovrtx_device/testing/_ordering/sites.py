@@ -16,7 +16,7 @@ _LIBRARIES = ("warp.", "torch.", "numpy.", "ovrtx.", "ovstage.", "ovrtx_device."
 _PROGRAMS = ("warp.examples.", "warp.tests.", "ovrtx_device.demo.")
 """The parts of those libraries that use them as a user would."""
 _RUNNERS = ("_pytest.", "unittest.", "runpy.", "multiprocessing.", "threading.", "concurrent.futures.")
-"""What called one of these is no part of the story."""
+"""These start a test, a module, a process or a thread. A report's call stack ends below them."""
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 _PYTHONS_OWN = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
 

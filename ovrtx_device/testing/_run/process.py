@@ -28,9 +28,7 @@ class ProcessWatch:
         self._begin_record()
         report.on_change = self.save
         self._stack.enter_context(
-            watching(report, owner=threading.main_thread(), serves_a_run=True)
-            if report.simulated is None
-            else simulating(report, report.simulated)
+            watching(report, serves_a_run=True) if report.simulated is None else simulating(report, report.simulated)
         )
         self._stack.callback(setattr, os, "_exit", self._exit)
         os._exit = self._finish_and_exit

@@ -32,7 +32,11 @@ def add_options(group: pytest.OptionGroup) -> None:
         help="let a known finding pass, named by one of its lines: 'viewer.py:120', or words in it",
     )
     group.addoption(
-        "--check-gpus-accept-file", action="append", default=[], metavar="FILE", help="a file with one such text a line"
+        "--check-gpus-accept-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a file with one --check-gpus-accept text on each line",
     )
 
 
