@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     """Run the program in a child process. It then behaves as under ``python``, and gets a verdict however it ends."""
     from ovrtx_device.testing._checker import api
     from ovrtx_device.testing._checker.report import texts_to_accept
-    from ovrtx_device.testing._checker.summary import identity_of, summary_of
+    from ovrtx_device.testing._checker.summary import failing, identity_of, summary_of
     from ovrtx_device.testing._ordering.reports import text_of_finding
     from ovrtx_device.testing._run.folder import RunFolder
     from ovrtx_device.testing._simulation.api import gpu_count
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         report = update(status)
     finally:
         folder.remove()
-    return status or (1 if report["findings"] else 2 if report["checker_fault"] else 0)
+    return status or (1 if failing(report) else 2 if report["checker_fault"] else 0)
 
 
 def _command(args: argparse.Namespace) -> list[str]:

@@ -6,8 +6,8 @@ import collections
 import contextlib
 import functools
 import os
-import threading
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +15,8 @@ import warp as wp
 
 from ovrtx_device.gpus._survey import describe_failure, survey
 from ovrtx_device.testing._checker.cuda import Cuda
+from ovrtx_device.testing._checker.cupti import CannotListen
+from ovrtx_device.testing._checker.driver_calls import listening
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._checker.summary import summary_of
 from ovrtx_device.testing._checker.watcher import GpuWatcher
@@ -24,20 +26,26 @@ from ovrtx_device.testing._intercept.imports import when_imported
 from ovrtx_device.testing._intercept.ovrtx import watch_ovrtx
 from ovrtx_device.testing._intercept.ovstage.watching import watch_ovstage
 from ovrtx_device.testing._intercept.patching import Patches
+from ovrtx_device.testing._ordering.reports import POSSIBLE_RACE, text_of_finding
 from ovrtx_device.testing._ordering.tracker import running_tracker
 from ovrtx_device.testing._ordering.watcher import running_watcher, watchers
 from ovrtx_device.testing._simulation.api import simulated_gpus
 from ovrtx_device.testing._simulation.running import drivers
 
 _TESTED = {"warp": ((1, 17), (1, 20)), "torch": ((2, 11), (2, 13))}
+_PROFILERS = {
+    "torch.autograd.profiler": "_prepare_profiler",
+    "jax._src.profiler": "start_trace",
+    "jax.profiler": "start_trace",
+}
 
 
 @contextlib.contextmanager
 def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
     """Watch the work that the block does on the real GPUs, and raise at its end if any of it was at fault.
 
-    It sees Warp, torch, ovstage and ovrtx, and adds no waits. It yields a dictionary, which it fills on exit with the
-    report that ``ovrtx-device check --json`` writes.
+    It sees Warp, torch, ovstage and ovrtx, and with CUPTI any other library. It adds no waits. It yields a dictionary,
+    which it fills on exit with the report that ``ovrtx-device check --json`` writes. A possible race is only printed.
 
     Args:
         accept: Known findings to let pass, each named by one of its lines: ``"viewer.py:120"``, or words in that line.
@@ -68,6 +76,9 @@ def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
         raise
     finally:
         result.update(report.as_json())
+        for finding in result["findings"]:
+            if finding["kind"] == POSSIBLE_RACE:
+                print(text_of_finding(finding), file=sys.stderr)
     if report.findings:
         first, *others = report.findings
         raise _add_notes(first.error, [*others, summary_of(result)])
@@ -85,17 +96,14 @@ def why_there_is_no_gpu() -> str | None:
 
 @contextlib.contextmanager
 def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = False) -> Iterator[None]:
-    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing.
-
-    torch's operators are watched on this thread, or on the main one if the watch ``serves_a_run`` of a whole program.
-    """
+    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing."""
     if running_watcher() is not None:
         raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
     watcher = GpuWatcher(report, cuda or Cuda())
     watcher.serves_a_run = serves_a_run
-    owner = threading.main_thread() if serves_a_run else threading.current_thread()
 
     def last_checks() -> None:
+        watcher.catch_up()
         report.watched += collections.Counter({"ovstage and ovrtx accesses": watcher.tracker.library_operations})
         if report.is_watching:
             watcher.tracker.report_left_open()
@@ -104,7 +112,8 @@ def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = F
     watchers.append(watcher)
     try:
         with Patches() as patches:
-            watcher.tell(_hook_libraries, patches, watcher, owner)
+            _listen_to_driver(patches, watcher)
+            watcher.tell(_hook_libraries, patches, watcher)
             try:
                 yield
             except BaseException:
@@ -121,6 +130,7 @@ def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = F
 @contextlib.contextmanager
 def _part_of_a_run(report: Report, watcher: Any) -> Iterator[None]:
     """Tell ``report``, and not the run's own, what the watcher of a checked run finds in this block."""
+    watcher.catch_up()
     tracker, whole = watcher.tracker, watcher.report
     watched, not_seen, left_open = whole.watched.copy(), whole.not_seen.copy(), set(tracker.left_open)
     with Patches() as patches:
@@ -130,7 +140,7 @@ def _part_of_a_run(report: Report, watcher: Any) -> Iterator[None]:
             watcher.tell(tracker.report_left_open, left_open)
         finally:
             report.watched, report.not_seen = whole.watched - watched, whole.not_seen - not_seen
-            report.fault = whole.fault
+            report.fault, report.without_driver = whole.fault, whole.without_driver
 
 
 @contextlib.contextmanager
@@ -164,7 +174,29 @@ def simulating(report: Report, count: int) -> Iterator[None]:
             report.is_watching = False
 
 
-def _hook_libraries(patches: Patches, watcher: GpuWatcher, owner: threading.Thread) -> None:
+def _listen_to_driver(patches: Patches, watcher: GpuWatcher) -> None:
+    """CUPTI serves one tool at a time, so a profiler that the program starts gets it for the rest of the check."""
+    subscription = patches.enter_context(contextlib.ExitStack())
+    try:
+        subscription.enter_context(listening(watcher))
+    except CannotListen as why:
+        watcher.lost_driver(str(why))
+        return
+
+    def giving_way(start: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(start)
+        def started(*args: Any, **kwargs: Any) -> Any:
+            subscription.close()
+            watcher.tell(watcher.lost_driver, "the program started a profiler, which needs CUPTI for itself")
+            return start(*args, **kwargs)
+
+        return started
+
+    for module, name in _PROFILERS.items():
+        patches.callback(when_imported(module, functools.partial(patches.replace, name=name, wrap=giving_way)))
+
+
+def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
     # Imported here, so that a change in a library's internals cannot break the import of this package.
     from ovrtx_device.testing._checker.warp_hooks import watch_warp
 
@@ -178,7 +210,7 @@ def _hook_libraries(patches: Patches, watcher: GpuWatcher, owner: threading.Thre
         from ovrtx_device.testing._checker.torch_hooks import watch_torch
 
         _note_untested_version(report, torch)
-        watch_torch(patches, watcher, owner)
+        watch_torch(patches, watcher)
 
     def on_ovstage(ovstage: ModuleType) -> None:
         if getattr(getattr(ovstage, "Stage", None), "__module__", "").startswith("ovstage"):  # and not a mock

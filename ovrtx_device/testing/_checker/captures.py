@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import traceback
 import weakref
 from collections.abc import Sequence
+from types import FrameType
 from typing import NamedTuple
 
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
@@ -30,6 +33,9 @@ class Graph:
     def __init__(self, gpus: int, findings: Findings) -> None:
         self.moving_copy: list[Use] = []
         """The end of a copy that is pointed at another buffer before each replay."""
+        self.built_nodes: dict[int, Graph | list[tuple[Use, Buffer]]] = {}
+        """The child graphs and kernels that were added one by one, by handle. They count as running in that order."""
+        self._checks_lifetimes = True
         self._inside = Tracker(gpus, findings)
         self._branches: dict[Stream, Stream] = {}
         self._buffers_inside: dict[Buffer, Buffer] = {}
@@ -38,14 +44,25 @@ class Graph:
         self._replayed: list[RepeatedUses | _EventNode] = []
         self._last_replay = Event(0)
 
+    def note_who_captures(self, frame: FrameType | None) -> None:
+        """``torch.compile`` frees the tensors of its graphs and keeps their memory, which it looks after itself."""
+        modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)) if frame else ()
+        self._checks_lifetimes = "torch._inductor.cudagraph_trees" not in modules
+
+    def copy(self) -> Graph:
+        other = copy.copy(self)
+        other.built_nodes, other._last_replay = dict(self.built_nodes), Event(0)
+        return other
+
     def add_work(self, stream: Stream, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
         if not self._nodes or isinstance(self._nodes[-1], _EventNode):
             self._nodes.append({})
         work, inside = self._nodes[-1], []
         assert isinstance(work, dict)
         for use, buffer in located:
-            work[buffer, use.view, use.reads, use.writes, use.atomic] = use.in_replay(site), buffer
+            work[buffer, use.view, use.reads, use.writes, use.may_write, use.atomic] = use.in_replay(site), buffer
             if buffer not in self._buffers_inside:
+                buffer.is_in_a_graph = True
                 self._buffers_inside[buffer] = dataclasses.replace(buffer, history=History())
             inside.append((use, self._buffers_inside[buffer]))
         self._inside.record(self._branch(stream), inside, site=site)
@@ -76,13 +93,18 @@ class Graph:
         for node in self._replayed:
             if isinstance(node, RepeatedUses):
                 for use, buffer in node.located:
-                    if buffer.ended and buffer not in graph_owned:
+                    if buffer.ended and self._checks_lifetimes and not (use.may_be_unused or buffer in graph_owned):
                         tracker.report_use_after_end(buffer, (f"used by {use.by} on {stream}", site))
                 tracker.repeat(stream, [node], site)
             elif node.records:
                 ordering.record(node.event, stream)
             else:
                 ordering.wait(stream, node.event)
+        for built in self.built_nodes.values():
+            if isinstance(built, Graph):
+                built.replay(tracker, stream, site, graph_owned)
+            else:
+                tracker.record(stream, [(use, buffer) for use, buffer in built if not buffer.ended], site=site)
         if self.moving_copy:
             tracker.record(stream, tracker.locate(stream, self.moving_copy, site), site=site)
         ordering.record(self._last_replay, stream)

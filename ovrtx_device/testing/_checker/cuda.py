@@ -6,6 +6,7 @@ import ctypes
 from typing import NamedTuple
 
 from ovrtx_device.gpus._drivers.cuda import call_driver, load_driver
+from ovrtx_device.testing._checker.cupti import Cupti
 
 _NON_BLOCKING = 1
 _DEVICE_MEMORY = 2
@@ -27,6 +28,11 @@ class StreamFacts(NamedTuple):
     blocking: bool
 
 
+def facts_from(gpu: int, flags: int) -> StreamFacts | None:
+    """Negative ``flags`` say that they are not known."""
+    return None if flags < 0 else StreamFacts(gpu, not flags & _NON_BLOCKING)
+
+
 class Cuda:
     """Use it from one thread at a time."""
 
@@ -34,6 +40,10 @@ class Cuda:
         self._answers = (ctypes.c_uint64 * len(_ATTRIBUTES))()
         first = ctypes.addressof(self._answers)
         self._pointers = (ctypes.c_void_p * len(_ATTRIBUTES))(*range(first, first + ctypes.sizeof(self._answers), 8))
+
+    def cupti(self) -> Cupti:
+        """Raises ``CannotListen``."""
+        return Cupti()
 
     def current_gpu(self) -> int:
         """The GPU of this thread's context. With none, it is 0, which CUDA's runtime would bind."""
@@ -58,6 +68,6 @@ class Cuda:
         call_driver("cuStreamGetCtx", stream, ctypes.byref(context))
         call_driver("cuCtxPushCurrent_v2", context)
         try:
-            return StreamFacts(self.current_gpu(), not flags.value & _NON_BLOCKING)
+            return facts_from(self.current_gpu(), flags.value)
         finally:
             call_driver("cuCtxPopCurrent_v2", ctypes.byref(context))

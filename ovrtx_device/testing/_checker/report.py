@@ -12,16 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from ovrtx_device.testing._checker.summary import combined
-from ovrtx_device.testing._ordering.reports import Finding
+from ovrtx_device.testing._ordering.reports import POSSIBLE_RACE, Finding
 
 _UNSEEN_LIBRARIES = {
     "cupy": "CuPy",
     "jax": "JAX",
     "numba.cuda": "Numba",
     "torch._inductor.runtime.triton_heuristics": "kernels made by torch.compile",
+    "triton": "Triton",
     "ovphysx": "ovphysx",
     "omni.physx": "PhysX",
 }
+"""What only the driver shows."""
 
 
 def texts_to_accept(texts: Iterable[str] | str, files: Iterable[str | Path] = ()) -> list[str]:
@@ -60,6 +62,8 @@ class Report:
         self.is_watching = True
         self.fault: str | None = None
         """Why the checking stopped before the program did."""
+        self.without_driver: str | None = None
+        """Why the CUDA driver's calls were not heard, for all of the check or a part."""
         self.on_change: Callable[[], None] = lambda: None
         """Called when there is something new to tell."""
         self.last_checks: Callable[[], None] = lambda: None
@@ -70,8 +74,9 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that were not accepted."""
-        return [_counted_as(shown, finding) for finding, (shown, text) in self._verdicts.items() if text is None]
+        """Those that fail the check: they are certain, and were not accepted."""
+        failing = ((shown, each) for each, (shown, text) in self._verdicts.items() if text is None)
+        return [_counted_as(shown, finding) for shown, finding in failing if finding.kind != POSSIBLE_RACE]
 
     def hear(self, finding: Finding) -> None:
         if not self.is_watching:
@@ -79,7 +84,7 @@ class Report:
         fault = finding.latest or finding
         sites = (*(site for _, at in fault.steps for site in (at, at.own)), *fault.stack)
         text = accepting_text(self.accept, list(map(str, sites))) if self.accept else None
-        if text is None:
+        if text is None and finding.kind != POSSIBLE_RACE:
             self._recent.setdefault(finding, fault)
         if finding not in self._verdicts or (text is None and self._verdicts[finding][1] is not None):
             self._verdicts[finding] = (fault, text)
@@ -102,6 +107,10 @@ class Report:
         if self.is_watching and text not in self._warnings:
             self._warnings[text] = None
             self.on_change()
+
+    def note_without_driver(self, why: str) -> None:
+        self.without_driver = why
+        self.warn(f"The CUDA driver was not watched, because {why}.")
 
     def forget(self) -> None:
         """For a forked child, whose parent reports all that has happened so far."""
@@ -126,7 +135,8 @@ class Report:
 
     def as_record(self) -> dict[str, Any]:
         """What ``summary.combined`` takes of each process."""
-        libraries = [_UNSEEN_LIBRARIES[name] for name in _loaded(*_UNSEEN_LIBRARIES)]
+        hears_driver = not (self.simulated or self.without_driver)
+        libraries = [] if hears_driver else [_UNSEEN_LIBRARIES[name] for name in _loaded(*_UNSEEN_LIBRARIES)]
         verdicts = list(self._verdicts.items())
         return {
             "findings": [_counted_as(shown, each).as_json() | {"accepted_by": by} for each, (shown, by) in verdicts],
@@ -134,6 +144,7 @@ class Report:
             "watched": dict(self.watched),
             "not_seen": dict(self.not_seen),
             "libraries": libraries + ["torch's own CUDA streams"] * bool(self.simulated and _loaded("torch")),
+            "hears_driver": hears_driver,
             "warnings": list(self._warnings),
             "fault": self.fault,
         }

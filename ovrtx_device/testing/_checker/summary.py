@@ -6,9 +6,10 @@ import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ovrtx_device.testing._ordering.reports import text_of_echoes
+from ovrtx_device.testing._ordering.reports import POSSIBLE_RACE, text_of_echoes
 
-_NEVER_SEEN = "code that calls CUDA itself, as native extensions do, and child processes"
+_WITHOUT_DRIVER = "code that calls CUDA itself, as NCCL and native extensions do, and "
+_OF_OTHER_KERNELS = "whether {} kernels read or write an argument, and how far they reach from its address"
 _UNSEEN_CHILDREN = " that are not Python, or that a shell gives another PYTHONPATH"
 
 
@@ -23,6 +24,8 @@ def combined(records: list[dict[str, Any]], simulated: int | None, *, sees_child
 
     findings = list(_merged(finding for record in records for finding in record.get("findings", ())))
     used = {finding["accepted_by"] for finding in findings} | {*joined("used_accept")}
+    others = [what.removesuffix(" kernels") for what, _ in summed("watched") if what.endswith(" kernels")]
+    without_driver = simulated or not all(record.get("hears_driver", True) for record in records)
     return {
         "version": 1,
         "simulated_gpus": simulated,
@@ -34,7 +37,8 @@ def combined(records: list[dict[str, Any]], simulated: int | None, *, sees_child
             *(f"{what} ({counted(count, 'time')})" for what, count in summed("not_seen")),
             *joined("libraries"),
             *["real ovrtx, for which a double stood in"] * bool(simulated),
-            _NEVER_SEEN + _UNSEEN_CHILDREN * sees_children,
+            *[_OF_OTHER_KERNELS.format(" and ".join(f"{name}'s" for name in others))] * bool(others),
+            _WITHOUT_DRIVER * bool(without_driver) + "child processes" + _UNSEEN_CHILDREN * sees_children,
         ],
         "warnings": joined("warnings"),
         "checker_fault": " ".join(dict.fromkeys(filter(None, (record.get("fault") for record in records)))) or None,
@@ -54,9 +58,20 @@ def _merged(findings: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     return (same[0] | {"count": sum(finding["count"] for finding in same)} for same in alike.values())
 
 
+def failing(report: dict[str, Any]) -> list[dict[str, Any]]:
+    """The findings that fail a check."""
+    return [finding for finding in report["findings"] if finding["kind"] != POSSIBLE_RACE]
+
+
 def summary_of(report: dict[str, Any]) -> str:
-    accepted = len(report["accepted"])
-    lines = [counted(len(report["findings"]), "finding") + (f", and {accepted} accepted." if accepted else ".")]
+    certain, accepted = len(failing(report)), len(report["accepted"])
+    possible = len(report["findings"]) - certain
+    counts = [
+        counted(certain, "finding"),
+        possible and counted(possible, "possible race"),
+        accepted and f"{accepted} accepted",
+    ]
+    lines = [", and ".join(str(count) for count in counts if count) + "."]
     for finding in report["findings"]:
         own = (step["caller"] or step for step in finding["steps"])
         places = " and ".join(dict.fromkeys(f"{line['file']}:{line['line']}" for line in own))

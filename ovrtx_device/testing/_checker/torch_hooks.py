@@ -1,34 +1,32 @@
-"""Watches torch: its operators through a dispatch mode, and its events and waits through its GPU trace."""
+"""Tells the watcher which bytes each of torch's operators reads and writes, which the driver does not know."""
 
 from __future__ import annotations
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.cuda import _gpu_trace
-from torch.utils._python_dispatch import TorchDispatchMode
+import warp as wp
 
-from ovrtx_device.testing._checker.captures import Graph
-from ovrtx_device.testing._checker.torch_operators import Touch, call, tensors_in, touches_of
+from ovrtx_device.testing._checker import torch_operators
+from ovrtx_device.testing._checker.driver_queue import IN_OPERATOR, DriverQueue
+from ovrtx_device.testing._checker.torch_memory import TorchMemory
+from ovrtx_device.testing._checker.torch_operators import Operator, hide_from_compiler, hook_this_thread
+from ovrtx_device.testing._checker.torch_waits import TorchWaits
 from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
-from ovrtx_device.testing._ordering.history import Access
-from ovrtx_device.testing._ordering.sites import user_site
+from ovrtx_device.testing._ordering.sites import Site, user_site
+
+_Touch = tuple[Any, str, bool]
+"""A tensor, the words for its use, and whether it is written."""
 
 
-def start_trace() -> bool:
-    """Switch torch's GPU trace on, if it has CUDA. It cannot be switched off, but without callbacks it does nothing."""
-    if torch.version.cuda is None:
-        return False
-    torch._C._activate_gpu_trace()
-    return True
+def has_cuda() -> bool:
+    return torch.version.cuda is not None
 
 
 def gpu_of(tensor: Any) -> int | None:
@@ -46,91 +44,69 @@ def cuda_stream(stream: Any) -> Any:
     )
 
 
-def watch_torch(patches: Patches, watcher: GpuWatcher, owner: threading.Thread) -> None:
-    """A dispatch mode belongs to one thread, and to the backward passes that it starts. That thread is ``owner``."""
-    if not start_trace():
+def watch_torch(patches: Patches, watcher: GpuWatcher) -> None:
+    """Operators are described on this thread and on those that start later. On others only the driver sees them."""
+    if not has_cuda():
         return
     hooks = _TorchHooks(watcher)
-    for name, callback in hooks.callbacks().items():
-        callbacks = getattr(_gpu_trace, f"{name}Callbacks").callback_list
-        callbacks.append(callback)
-        patches.callback(callbacks.remove, callback)
+    for function in (GpuWatcher.tell, DriverQueue.read, TorchMemory.freed):
+        hide_from_compiler(function.__code__)
+    watcher.once_without_driver(functools.partial(TorchWaits(watcher, hooks.current).install, patches))
     patches.replace(torch.cuda.Event, "query", functools.partial(hooks.polling, lambda e: watcher.event(e.cuda_event)))
     patches.replace(torch.cuda.Stream, "query", functools.partial(hooks.polling, hooks.stream_of))
-    for name in ("capture_begin", "capture_end", "replay"):
-        patches.replace(torch.cuda.CUDAGraph, name, getattr(hooks, name))
-    if threading.current_thread() is owner:
-        patches.enter_context(_Operators(hooks))
-    else:
-        watcher.report.not_seen["torch's operators, because another thread imported it"] += 1
+    patches.replace(wp, "from_torch", hooks.lending)
+    patches.callback(hooks.memory.forget)
+    if torch_operators.register_kernels() is None:
+        watcher.report.not_seen["what torch's operators read and write, because their dispatch key is taken"] += 1
+        return
+    if threading.current_thread() is not threading.main_thread() and watcher.serves_a_run:
+        watcher.report.not_seen["what the main thread's operators read and write, since another imported torch"] += 1
+    torch_operators.hooks.append(hooks.run)
+    patches.callback(torch_operators.hooks.remove, hooks.run)
+    patches.replace(threading.Thread, "_bootstrap_inner", _hooking_its_thread)
+    hook_this_thread()
+    patches.callback(hook_this_thread, False)
 
 
-class _Operators(TorchDispatchMode):  # type: ignore[misc]
-    supports_higher_order_operators = True
+def _hooking_its_thread(start: Callable[[Any], None]) -> Callable[[Any], None]:
+    def hooked(thread: Any) -> None:
+        hook_this_thread()
+        start(thread)
 
-    def __init__(self, hooks: _TorchHooks) -> None:
-        super().__init__()
-        self._hooks = hooks
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or else torch.compile would quietly stop compiling
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._hooks.run(operator, args, kwargs or {})
+    return hooked
 
 
-@dataclass
-class _Block:
-    """A tensor's storage, which torch's caching allocator cut out of a larger allocation."""
-
-    buffer: Buffer
-    stream: Stream
-    other_streams: set[Stream] = field(default_factory=set)
-    """The allocator is taken to wait for these before it reuses the block."""
-
-
-class _ThisThread(threading.local):
-    delayed: list[tuple[Any, ...]] | None = None
-    has_mode = False
+@functools.cache
+def _has_its_own_memory(kind: Any) -> bool:
+    """False for a subclass such as DTensor, which passes its operators on to the tensors inside it."""
+    return bool(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
 
 
 class _TorchHooks:
     def __init__(self, watcher: GpuWatcher) -> None:
-        self._watcher, self._thread = watcher, _ThisThread()
-        self._blocks: dict[int, _Block] = {}
-        self._graphs: weakref.WeakKeyDictionary[Any, Graph] = weakref.WeakKeyDictionary()
+        self._watcher, self.memory = watcher, TorchMemory(watcher)
 
-    def callbacks(self) -> dict[str, Callable[..., None]]:
-        watcher = self._watcher
-        waits: dict[str, Callable[..., None]] = {
-            "EventRecord": lambda gpu, event, stream: watcher.record(watcher.event(event), watcher.stream(stream, gpu)),
-            "EventWait": lambda gpu, event, stream: watcher.wait(watcher.stream(stream, gpu), watcher.event(event)),
-            "EventDeletion": lambda gpu, event: watcher.event_destroyed(event),
-            "EventSynchronization": lambda gpu, event: watcher.finish(watcher.event(event)),
-            "StreamSynchronization": lambda gpu, stream: watcher.finish(watcher.stream(stream, gpu)),
-            "DeviceSynchronization": watcher.finish,
-        }
-        callbacks = {name: functools.partial(watcher.tell, self._traced, note) for name, note in waits.items()}
-        callbacks["MemoryAllocation"] = functools.partial(watcher.tell, self._allocated)
-        return {**callbacks, "MemoryDeallocation": functools.partial(watcher.tell, self._freed)}
-
-    def run(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        """A wait inside an operator, as in ``item()``, comes after its work. So it is noted after that too."""
-        tell, thread = self._watcher.tell, self._thread
-        thread.has_mode = True
-        if getattr(operator, "namespace", None) != "aten":
-            tell(self._not_seen, operator, args)
-            return operator(*args, **kwargs)
-        outer, thread.delayed = thread.delayed, []
+    def run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
+        touches: list[_Touch] = []
+        for position, name, by, is_written in operator.tensor_parameters:
+            value = args[position] if position < len(args) else kwargs.get(name)
+            for tensor in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(tensor, torch.Tensor):
+                    if not _has_its_own_memory(type(tensor)):
+                        return operator.call(args, kwargs)
+                    touches.append((tensor, by, is_written))
+        watcher, thread = self._watcher, threading.get_ident()
+        watcher.in_operator[thread], muted = [], watcher.mute(IN_OPERATOR)
+        result: Any = _FAILED
         try:
-            result = call(operator, args, kwargs)
-            tell(self._ran, operator, args, kwargs, result)
+            result = operator.call(args, kwargs)
             return result
         finally:
-            delayed, thread.delayed = thread.delayed or [], outer
-            for note in delayed:
-                tell(*note)
+            watcher.unmute(muted)
+            watcher.tell(self._ran, operator, args, touches, result, thread)
+
+    def current(self, gpu: int) -> Stream:
+        return self._watcher.stream(current_stream(gpu), gpu)
 
     def stream_of(self, stream: Any) -> Stream:
         return self._watcher.stream(stream.cuda_stream, stream.device_index)
@@ -138,131 +114,86 @@ class _TorchHooks:
     def polling(self, find: Callable[[Any], Any], query: Callable[[Any], bool]) -> Callable[[Any], bool]:
         @functools.wraps(query)
         def poll(thing: Any) -> bool:
-            is_finished = query(thing)
+            with self._watcher.muted():
+                is_finished = query(thing)
             answer = self._watcher.tell(lambda: self._watcher.poll(find(thing), is_finished))
             return is_finished if answer is None else answer
 
         return poll
 
-    def capture_begin(self, begin: Callable[..., None]) -> Callable[..., None]:
-        def begun(graph: Any, stream: Stream) -> None:
-            self._graphs[graph] = self._watcher.begin_capture(stream)
+    def lending(self, from_torch: Callable[..., Any]) -> Callable[..., Any]:
+        """Warp may be the first to use a tensor, which then no operator has shown."""
 
-        @functools.wraps(begin)
-        def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
-            stream = self._watcher.tell(self._current)  # the driver cannot be asked about it once it is capturing
-            begin(graph, *args, **kwargs)
-            self._watcher.tell(begun, graph, stream)
+        @functools.wraps(from_torch)
+        def lend(t: Any, *args: Any, **kwargs: Any) -> Any:
+            array = from_torch(t, *args, **kwargs)
+            self._watcher.tell(self._meet, t)
+            return array
 
-        return watched
+        return lend
 
-    def capture_end(self, end: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(end)
-        def watched(graph: Any) -> None:
-            try:
-                end(graph)
-            finally:
-                if graph in self._graphs:
-                    self._watcher.tell(self._watcher.end_capture, self._graphs[graph])
+    def _meet(self, tensor: Any) -> Any:
+        if isinstance(tensor, torch.Tensor) and (gpu := gpu_of(tensor)) is not None:
+            return self.memory.block_of(tensor.untyped_storage(), gpu, self.current(gpu), user_site())
+        return None
 
-        return watched
-
-    def replay(self, replay: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(replay)
-        def watched(graph: Any) -> None:
-            replay(graph)
-            self._watcher.tell(lambda: self._watcher.replay(self._graphs.get(graph), self._current()))
-
-        return watched
-
-    def _current(self, gpu: int | None = None) -> Stream:
-        gpu = self._watcher.cuda.current_gpu() if gpu is None else gpu
-        return self._watcher.stream(current_stream(gpu), gpu)
-
-    def _traced(self, note: Callable[..., None], *handles: int) -> None:
-        gpu = self._watcher.cuda.current_gpu()
-        if self._thread.delayed is None:
-            note(gpu, *handles)
-        else:
-            self._thread.delayed.append((note, gpu, *handles))
-
-    def _not_seen(self, operator: Any, args: Any) -> None:
-        """The work of NCCL, or of a custom operator, may be on any stream."""
-        if any(gpu_of(tensor) is not None for tensor in tensors_in(args)):
-            name = getattr(operator, "namespace", "")
-            self._watcher.report.not_seen["NCCL" if "c10d" in name else f"torch's operator {operator}"] += 1
-
-    def _ran(self, operator: Any, args: Any, kwargs: Any, result: Any) -> None:
+    def _ran(self, operator: Operator, args: Any, touches: list[_Touch], result: Any, thread: int) -> None:
+        """A wait inside an operator, as in ``item()``, comes after its work. So it is noted after that too."""
         watcher = self._watcher
-        if operator is torch.ops.aten.record_stream.default:
-            self._record_stream(*args)
-            return
-        touches = touches_of(operator, args, kwargs, result)
-        gpus = [gpu_of(touch.tensor) for touch in touches]
-        streams = {gpu: self._current(gpu) for gpu in dict.fromkeys(gpus) if gpu is not None}
+        if result is not _FAILED and not watcher.in_library:
+            with torch._C.DisableTorchFunction():  # a subclass, or a mode of the program's, must not notice us
+                if operator.name != "record_stream":
+                    self._describe(operator, touches, result)
+                elif (block := self._meet(args[0])) is not None:
+                    block.recorded_streams = (*{*block.recorded_streams, self.stream_of(cuda_stream(args[1]))},)
+        for note in watcher.in_operator.pop(thread, ()):
+            note()
+
+    def _describe(self, operator: Operator, touches: list[_Touch], result: Any) -> None:
+        watcher, given = self._watcher, {id(tensor) for tensor, _, _ in touches}
+        for value in result if isinstance(result, list | tuple) else (result,):
+            for tensor in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(tensor, torch.Tensor) and id(tensor) not in given and _has_its_own_memory(type(tensor)):
+                    touches.append((tensor, operator.by, True))
+        gpus = [gpu_of(tensor) for tensor, _, _ in touches]
+        streams = {gpu: self.current(gpu) for gpu in dict.fromkeys(gpus) if gpu is not None}
         first = next(iter(streams.values()), None)
-        work: dict[Stream | None, list[Use]] = {}
-        for touch, gpu in zip(touches, gpus, strict=True):
+        work: dict[Stream | None, list[tuple[Use, Buffer]]] = {}
+        site: Site | None = None
+        storages = []
+        for (tensor, by, is_written), gpu in zip(touches, gpus, strict=True):
             stream = first if gpu is None else streams[gpu]
-            if self._is_tracked(touch, gpu, stream) and (touch.reads or touch.writes):
-                tensor, size = touch.tensor, touch.tensor.element_size()
-                view = View(tensor.data_ptr(), tuple(tensor.shape), tuple(n * size for n in tensor.stride()), size)
-                work.setdefault(stream, []).append(Use(view, touch.by, touch.reads, touch.writes, anywhere=True))
-        for stream, uses in work.items():
-            watcher.work("torch operators", stream, uses)
+            try:
+                storage, view = tensor.untyped_storage(), _view_of(tensor)
+            except RuntimeError:  # it has no plain memory
+                if gpu is not None and not tensor._is_zerotensor():
+                    watcher.report.not_seen["torch's sparse and nested tensors"] += 1
+                continue
+            if view.is_empty or (by is operator.by and storage in storages):  # or the result is an argument's view
+                continue
+            storages.append(storage)
+            is_known_host_memory = gpu is None and watcher.buffers.find_seen(view.address) is not None
+            if stream is None and not is_known_host_memory:
+                continue
+            site, use = site or user_site(), Use(view, by, not is_written, is_written, anywhere=True)
+            block = None if is_known_host_memory else self.memory.block_of(storage, gpu, stream, site)
+            if block is None:
+                if gpu is not None or is_known_host_memory:
+                    work.setdefault(stream, []).extend(watcher.locate(stream, [use], site))
+                continue
+            work.setdefault(stream, []).append((use, block.buffer))
+            if stream is not block.stream and stream and watcher.queue is None and stream not in block.recorded_streams:
+                block.recorded_streams += (stream,)  # autograd and NCCL call record_stream where only the driver sees
+        for stream, located in work.items():
+            assert site is not None
+            watcher.located_work("torch operators", stream, located, site)
 
-    def _is_tracked(self, touch: Touch, gpu: int | None, stream: Stream | None) -> bool:
-        """Whether a tensor is on a GPU or pinned. Memory that torch owns becomes a buffer when it is first met."""
-        storage, buffers = touch.tensor.untyped_storage(), self._watcher.buffers
-        address, size = storage.data_ptr(), storage.nbytes()
-        if not address or not size:
-            return False
-        if gpu is None:
-            if buffers.find_seen(address):
-                return True
-            if stream is None or not buffers.whole_allocation(address):
-                return False
-            # torch reuses pinned memory only when its copies are over, so each storage starts afresh.
-            buffer = self._new_buffer(address, size, None)
-            weakref.finalize(storage, self._watcher.tell, buffers.discard, buffer).atexit = False
-            return True
-        assert stream is not None
-        block = self._blocks.get(address)
-        if (block is None or block.buffer.size != size) and storage.resizable():  # else it is borrowed, as from Warp
-            block = self._blocks[address] = _Block(self._new_buffer(address, size, gpu), stream)
-            if allocation := buffers.whole_allocation(address):
-                block.buffer.history = allocation.history  # what is left running on the memory outlives the tensor
-            if self._watcher.capture_on(stream) and touch.is_result:
-                self._watcher.graph_owned.add(block.buffer)
-        if block is not None and stream is not block.stream and (touch.reads or touch.writes):
-            block.other_streams.add(stream)  # autograd and NCCL call record_stream unseen
-        return True
 
-    def _new_buffer(self, address: int, size: int, gpu: int | None) -> Buffer:
-        buffer = self._watcher.allocated(address, size, gpu)
-        buffer.label = f"the torch tensor from {buffer.site.location}"
-        return buffer
+_FAILED = object()
 
-    def _record_stream(self, tensor: Any, stream: Any) -> None:
-        if list(tensors_in(tensor)) and (gpu := gpu_of(tensor)) is not None:
-            self._is_tracked(Touch(tensor, ""), gpu, self._current(gpu))
-            if block := self._blocks.get(tensor.untyped_storage().data_ptr()):
-                block.other_streams.add(self.stream_of(cuda_stream(stream)))
 
-    def _allocated(self, address: int) -> None:
-        """The one sign of work on a thread that has no dispatch mode."""
-        if not self._thread.has_mode and not torch._C._len_torch_dispatch_stack():
-            self._watcher.report.not_seen["torch's work on other threads"] += 1
-
-    def _freed(self, address: int) -> None:
-        if (block := self._blocks.pop(address, None)) is None:
-            return
-        buffer, ordering = block.buffer, self._watcher.tracker.ordering
-        buffer.ended = ("freed", user_site(), "Keep the tensor for as long as a graph or a Warp array refers to it.")
-        self._watcher.buffers.discard(buffer)
-        if clocks := [ordering.queued_on(stream) for stream in block.other_streams]:
-
-            def is_waited_for(access: Access) -> bool:
-                return access.owner is buffer and any(map(access.is_over_by, clocks))
-
-            buffer.history.forget(is_waited_for)
+def _view_of(tensor: Any) -> View:
+    if tensor.is_contiguous():
+        return View(tensor.data_ptr(), (tensor.nbytes,), (1,), 1)
+    size = tensor.element_size()
+    return View(tensor.data_ptr(), tuple(tensor.shape), tuple([step * size for step in tensor.stride()]), size)

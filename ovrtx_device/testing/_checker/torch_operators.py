@@ -1,93 +1,123 @@
-"""What one of torch's operators reads and writes, according to its schema."""
+"""Puts a function in front of torch's operators, and says what each of them reads and writes.
+
+A ``TorchDispatchMode`` would change results: under one, torch picks other algorithms and skips some of its own steps.
+So each operator that does work gets a kernel for the dispatch key ``Fake``, which torch reserves and does not use.
+"""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_KEY = torch._C._dispatch_key_parse("Fake")
+_OUR_KEY = torch._C.DispatchKeySet(_KEY)
 _NUMBERS = (bool, int, float, complex)
-_READS_ONLY_SHAPES = re.compile(r"new_\w+|\w+_like|is_(?!nonzero)\w+|sym_\w+|_has_\w+|size|stride|numel|dim")
-_LEAVES_CONTENTS = re.compile(r"(new_)?empty\w*|resize_\w*|set_")
+_NEEDS_NO_HOOK = re.compile(
+    r"_?new_\w+|\w+_like|is_(?!nonzero)\w+|sym_\w+|_has_\w+|_?unsafe_(view|split|chunk)\w*|lift"
+)
+"""These touch no contents, or do so through other operators."""
 
 
-class Touch(NamedTuple):
-    tensor: Any
-    by: str
-    reads: bool = False
-    writes: bool = False
-    is_result: bool = False
-
-
-class _Parameter(NamedTuple):
+class Parameter(NamedTuple):
+    position: int
     name: str
     by: str
     is_written: bool
 
 
-class _Schema(NamedTuple):
-    parameters: list[_Parameter]
-    result: str
-    reads: bool
-    writes: bool
+class Operator:
+    """One overload, such as ``aten::add.Tensor``."""
+
+    def __init__(self, schema: Any, function: Callable[..., Any]) -> None:
+        self.name, self._schema, self._function = schema.name.partition("::")[2], schema, function
+        self.by = f"torch's {self.name}"
+
+    @functools.cached_property
+    def tensor_parameters(self) -> list[Parameter]:
+        return [
+            Parameter(index, each.name, f"{self.by} (argument '{each.name}')", each.is_write)
+            for index, each in enumerate(self._schema.arguments)
+            if "Tensor" in str(each.type)
+        ]
+
+    def call(self, args: Any, kwargs: Any) -> Any:
+        """Run it, with no hook for the operators that it calls in turn.
+
+        A tensor that wraps a Python number, as a constant of ``torch.jit.trace`` does, reaches a hook as that number.
+        Most operators then refuse it, before they do any work.
+        """
+        with torch._C._ExcludeDispatchKeyGuard(_OUR_KEY):
+            try:
+                return self._function(*args, **kwargs)
+            except RuntimeError as error:
+                if "Expected a value of type 'Tensor'" not in str(error):
+                    raise
+            restored = [
+                _wrapped(value) if type(value) in _NUMBERS and str(declared.type) == "Tensor" else value
+                for value, declared in zip(args, self._schema.arguments, strict=False)
+            ]
+            return self._function(*restored, **kwargs)
 
 
-def call(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Pass an operator on from a dispatch mode.
-
-    A tensor that wraps a Python number, as a constant of ``torch.jit.trace`` does, reaches the mode as that number.
-    Most operators then refuse it, before they do any work.
-    """
-    try:
-        return operator(*args, **kwargs)
-    except RuntimeError as error:
-        if "Expected a value of type 'Tensor'" not in str(error):
-            raise
-    restored = [
-        _wrapped(value) if type(value) in _NUMBERS and str(declared.type) == "Tensor" else value
-        for value, declared in zip(args, operator._schema.arguments, strict=False)
-    ]
-    return operator(*restored, **kwargs)
+hooks: list[Callable[[Operator, Any, Any], Any]] = []
+"""The last one, if any, runs each operator of the threads that ``hook_this_thread`` was called on."""
 
 
-def touches_of(operator: Any, args: Any, kwargs: Any, result: Any) -> list[Touch]:
-    """One entry for each tensor that goes in or comes out new, also if the operator does not touch its contents."""
-    schema, given = _schema_of(operator), []
-    for index, parameter in enumerate(schema.parameters):
-        value = args[index] if index < len(args) else kwargs.get(parameter.name)
-        given += [(tensor, parameter) for tensor in tensors_in(value)]
-    storages = {tensor.untyped_storage().data_ptr() for tensor, _ in given}
-    results = list(tensors_in(result))
-    new = [tensor for tensor in results if tensor.untyped_storage().data_ptr() not in storages]
-    # Whether reshape() or to() makes a view or a copy shows only in its result.
-    is_view = bool(results) and not new and not any(parameter.is_written for _, parameter in given)
-    reads, writes = schema.reads and not is_view, schema.writes
-    inputs = [Touch(tensor, p.by, reads and not p.is_written, writes and p.is_written) for tensor, p in given]
-    return inputs + [Touch(tensor, schema.result, writes=writes, is_result=True) for tensor in new]
-
-
-def tensors_in(value: Any) -> Iterator[Any]:
-    """The dense tensors in an argument or a result. Subclasses, such as DTensor, have no memory of their own."""
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif type(value) in _PLAIN and value.layout is torch.strided and not (value.is_nested or value.is_meta):
-        yield value
+def hook_this_thread(is_hooked: bool = True) -> None:
+    """It also holds for the backward passes that the thread starts."""
+    torch._C._dispatch_tls_set_dispatch_key_included(_KEY, is_hooked)
 
 
 @functools.cache
-def _schema_of(operator: Any) -> _Schema:
-    name = operator._schema.name.partition("::")[2]
-    parameters = [
-        _Parameter(a.name, f"torch's {name} (argument '{a.name}')", bool(a.alias_info and a.alias_info.is_write))
-        for a in operator._schema.arguments
-    ]
-    does_work = not _LEAVES_CONTENTS.fullmatch(name) and torch.Tag.inplace_view not in operator.tags
-    return _Schema(parameters, f"torch's {name}", does_work and not _READS_ONLY_SHAPES.fullmatch(name), does_work)
+def register_kernels() -> list[Any] | None:
+    """``None`` if the key is taken. They are never removed, since a thread that outlives a check still has the key."""
+    if torch._C._dispatch_has_backend_fallback(_KEY):
+        return None
+    every, aten = (torch._C._dispatch_library("IMPL", name, "", __file__, 0) for name in ("_", "aten"))
+    every.fallback_fallthrough("Fake")
+    for name, operator in _operators_that_do_work():
+        aten.impl(name, _KEY, functools.partial(_kernel, operator), False)
+    hide_from_compiler(_kernel.__code__)
+    # torch.cond and its like are dispatched in Python, which has no way to pass over a key.
+    keys_of = torch._ops.key_extractor
+    torch._ops.key_extractor = lambda tensors, mask: keys_of(tensors, mask) - _OUR_KEY
+    return [every, aten]
+
+
+def hide_from_compiler(code: CodeType) -> None:
+    """Keep ``torch.compile`` from tracing a function that runs in the middle of a compiled one, and all it calls."""
+    frames = torch._C._dynamo.eval_frame
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
+
+
+def _kernel(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
+    if hooks:
+        return hooks[-1](operator, args, kwargs)
+    hook_this_thread(False)
+    return operator.call(args, kwargs)
+
+
+def _operators_that_do_work() -> Iterator[tuple[str, Operator]]:
+    """Those that torch builds from others, and its factories, are seen through the operators that they call."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    for name in torch._C._dispatch_get_all_op_names():
+        base, _, overload = name.partition(".")
+        if not base.startswith("aten::") or _NEEDS_NO_HOOK.fullmatch(base.removeprefix("aten::")):
+            continue
+        if has_kernel(name, "CompositeImplicitAutograd") or has_kernel(name, "BackendSelect"):
+            continue
+        schema, (function, _, tags) = (
+            torch._C._get_schema(base, overload),
+            torch._C._get_operation_overload(base, overload),
+        )
+        is_view = any(result.alias_info and not result.is_write for result in schema.returns)
+        if not is_view and torch.Tag.inplace_view not in tags and base not in ("aten::set_", "aten::resize_as_"):
+            yield name, Operator(schema, function)
 
 
 def _wrapped(number: complex) -> Any:

@@ -1,4 +1,7 @@
-"""Watches Warp through its native library, which every launch, copy, allocation and wait goes through."""
+"""Watches Warp through its native library, which every launch, copy, allocation and wait goes through.
+
+The driver is muted for those calls: they tell more than it can, and leave out the waits that Warp happens to make.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ import ctypes
 import functools
 import re
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +18,13 @@ from warp._src import context, types
 from ovrtx_device.graphs._copy_node import CopyNodes
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import StreamFacts
+from ovrtx_device.testing._checker.driver_queue import WHOLLY
 from ovrtx_device.testing._checker.warp_work import WarpWork
 from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.clocks import Event, Stream
+from ovrtx_device.testing._ordering.sites import user_site
 from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS, address_of
 
@@ -110,13 +116,13 @@ class _WarpHooks:
             getattr(core, f"wp_{name}")  # a Warp without them would be watched in silence
         self._core, self._watcher, self._work = core, watcher, WarpWork(core, watcher)
         self._gpus: dict[int, int] = {}  # by context
-        self._graphs: dict[int, Graph] = {}  # by the handle of the graph, and of each executable made from it
+        self._graphs = watcher.graphs
         self._began: dict[Stream, Graph] = {}
         self._geometry_contexts: dict[int, int] = {}
         self._unregistered: set[int] = set()
 
     def wrap(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        tell = self._watcher.tell
+        watcher, tell = self._watcher, self._watcher.tell
         if name == "cuda_launch_kernel":
             return functools.partial(self._launch, function)
         before, after = getattr(self, f"_before_{name}", None), getattr(self, f"_after_{name}", None)
@@ -124,7 +130,7 @@ class _WarpHooks:
             after = functools.partial(self._native_work, described)
         elif DESTROYS.fullmatch(name):
             before = self._geometry_destroyed
-        elif before is None and after is None:
+        elif before is None and after is None and (_DOES_WORK.fullmatch(name) or not name.startswith("cuda_graph_")):
             if not _DOES_WORK.fullmatch(name) or name.startswith("free_"):
                 return function
             after = lambda *_: self._watcher.report.not_seen.update([f"Warp's wp_{name}"])  # noqa: E731
@@ -132,7 +138,11 @@ class _WarpHooks:
         def call(*args: Any) -> Any:
             if before is not None:
                 tell(before, *args)
-            result = function(*args)
+            muted = watcher.mute(WHOLLY)
+            try:
+                result = function(*args)
+            finally:
+                watcher.unmute(muted)
             answer = None if after is None else tell(after, result, *args)
             return result if answer is None else answer
 
@@ -154,7 +164,11 @@ class _WarpHooks:
     # Work
 
     def _launch(self, function: Callable[..., int], *args: Any) -> int:
-        error = function(*args)
+        muted = self._watcher.mute(WHOLLY)
+        try:
+            error = function(*args)
+        finally:
+            self._watcher.unmute(muted)
         if not error:
             self._watcher.tell(self._launched, sys._getframe(1), *args)
         return error
@@ -294,7 +308,7 @@ class _WarpHooks:
     def _after_cuda_graph_begin_capture(self, began: bool, ctx: int, handle: int, *_: Any) -> None:
         stream = self._stream(ctx, handle)
         if began and not self._watcher.capture_on(stream):  # or else Warp is joining torch's capture
-            self._began[stream] = self._watcher.begin_capture(stream)
+            self._began[stream] = self._watcher.begin_capture(stream, threading.get_ident(), user_site())
 
     def _after_cuda_graph_end_capture(self, ended: bool, ctx: int, handle: int, out: Any) -> None:
         if graph := self._began.pop(self._stream(ctx, handle), None):
@@ -322,7 +336,8 @@ class _WarpHooks:
 
     def _after_cuda_graph_launch(self, launched: bool, executable: Any, stream: int | None) -> None:
         if launched:
-            self._watcher.replay(self._graphs.get(address_of(executable)), self._watcher.stream(stream))
+            graph = self._graphs.get(address_of(executable))
+            self._watcher.replay(graph, self._watcher.stream(stream), user_site())
 
     def retargeting(self, point_at: Callable[[CopyNodes, Any], Any]) -> Callable[[CopyNodes, Any], Any]:
         """``CapturedFill`` and ``CapturedRead`` aim a graph's copy through the driver, which Warp does not see."""
@@ -340,4 +355,5 @@ class _WarpHooks:
 
     def _before_cuda_graph_destroy(self, ctx: int, handle: Any) -> None:
         if graph := self._graphs.get(address_of(handle)):
-            self._graphs = {key: other for key, other in self._graphs.items() if other is not graph}
+            for key in [key for key, other in self._graphs.items() if other is graph]:
+                del self._graphs[key]

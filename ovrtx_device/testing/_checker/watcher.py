@@ -1,16 +1,18 @@
-"""The real GPUs as the ordering code sees them. The hooks in Warp, torch, ovstage and ovrtx all report here."""
+"""The real GPUs as the ordering code sees them. The driver's calls, and the hooks in each library, all report here."""
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import TracebackType
 from typing import Any
 
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import Cuda, StreamFacts
+from ovrtx_device.testing._checker.driver_queue import WHOLLY, Call, DriverQueue
 from ovrtx_device.testing._checker.memory import RealBuffers
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
@@ -30,14 +32,23 @@ class _Guard:
     The garbage collector is held off meanwhile, because a finalizer that frees an array would report in the middle.
     """
 
-    def __init__(self, report: Report) -> None:
-        self._report, self._lock = report, threading.RLock()
+    def __init__(self, report: Report, catch_up: Callable[[], None]) -> None:
+        """``catch_up`` runs first, unless the thread is in the middle of bookkeeping already."""
+        self._report, self._catch_up, self._lock = report, catch_up, threading.RLock()
         self._collecting: list[bool] = []
 
     def __enter__(self) -> None:
         self._lock.acquire()
         self._collecting.append(gc.isenabled())
         gc.disable()
+        if len(self._collecting) == 1:
+            try:
+                self._catch_up()
+            except BaseException as error:
+                if not isinstance(error, Exception):
+                    self.__exit__(None, None, None)
+                    raise
+                self._report.give_up(error)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
         try:
@@ -59,7 +70,20 @@ class GpuWatcher:
         self.tracker = Tracker(_MOST_GPUS, Findings("check"), self.buffers)
         self.tracker.findings.listener = report.hear
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
-        self._ordering, self._guard = self.tracker.ordering, _Guard(report)
+        self.graphs: dict[int, Graph] = {}
+        """By the handle of a graph, and of each executable made from it."""
+        self.queue: DriverQueue | None = None
+        """The driver's calls, while they can be heard."""
+        self.mute: Callable[[int], int] = _unheard
+        self.unmute: Callable[[int], object] = _unheard
+        """A hook mutes its thread for a call that it describes itself, and gives ``unmute`` what ``mute`` returned."""
+        self.in_operator: dict[int, list[Callable[[], None]]] = {}
+        """For each thread that is in a torch operator, the waits that it has made there."""
+        self.tracker.muted = self.muted
+        self._note_call: Callable[[Call], None] = lambda call: None
+        self._without_driver: list[Callable[[], object]] = []
+        self._catching_up: int | None = None  # which thread is
+        self._ordering, self._guard = self.tracker.ordering, _Guard(report, self._read_queue)
         self.serves_a_run = False
         self._streams: dict[object, Stream] = {}
         self._guessed: set[int] = set()  # handles that were first met during a capture
@@ -71,7 +95,7 @@ class GpuWatcher:
 
     def forked(self) -> None:
         """A child can use CUDA only if its parent has not. Another of the parent's threads may have held the lock."""
-        self._guard = _Guard(self.report)
+        self._guard = _Guard(self.report, self._read_queue)
         self.report.is_watching &= self.serves_a_run and not self.tracker.operations
 
     def guarded(self) -> _Guard:
@@ -84,21 +108,67 @@ class GpuWatcher:
                 return note(*args)
         return None
 
+    def catch_up(self) -> None:
+        """Note the driver's calls so far. All bookkeeping starts with that, so it keeps the order of the program."""
+        self.tell(lambda: None)
+
+    @contextlib.contextmanager
+    def reading(self, queue: DriverQueue, note_call: Callable[[Call], None]) -> Iterator[None]:
+        self._note_call, self.queue, self.mute, self.unmute = note_call, queue, queue.mute, queue.unmute
+        try:
+            yield
+        finally:
+            with self._guard:
+                self.queue = None
+
+    def once_without_driver(self, install: Callable[[], object]) -> None:
+        """Call ``install`` now if the driver cannot be heard, and otherwise when that comes to be."""
+        if self.queue is None:
+            install()
+        else:
+            self._without_driver.append(install)
+
+    def lost_driver(self, why: str) -> None:
+        self.report.note_without_driver(why)
+        while self._without_driver:
+            self._without_driver.pop()()
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        before = self.mute(WHOLLY)
+        try:
+            yield
+        finally:
+            self.unmute(before)
+
+    def after_operator(self, thread: int, note: Callable[[], None]) -> None:
+        if (waiting := self.in_operator.get(thread)) is None:
+            note()
+        else:
+            waiting.append(note)
+
     @property
     def in_library(self) -> bool:
-        return in_library_call(self.tracker)
+        return in_library_call(self.tracker) and self._catching_up != threading.get_ident()
 
-    def stream(self, handle: int | None, gpu: int | None = None) -> Stream:
+    def stream(
+        self,
+        handle: int | None,
+        gpu: int | None = None,
+        facts_of: Callable[[int], StreamFacts | None] | None = None,
+        thread: int | None = None,
+    ) -> Stream:
+        """A call that is noted late gives ``facts_of`` and its ``thread``, since the stream may be gone by now."""
         if handle is None or handle <= _PER_THREAD_STREAM:
             gpu = self.cuda.current_gpu() if gpu is None else gpu
             if handle != _PER_THREAD_STREAM:
                 return self._ordering.default_streams[gpu]
-            key = (gpu, threading.get_ident())
+            key = (gpu, thread or threading.get_ident())
             return self._streams.get(key) or self._new_stream(key, StreamFacts(gpu, blocking=True))
         stream = self._streams.get(handle)
         if stream is None or (handle in self._guessed and not self._captures):
             self._guessed.discard(handle)
-            if self._captures or (facts := self.cuda.stream_facts(handle)) is None:
+            if self._captures or (facts := (facts_of or self.cuda.stream_facts)(handle)) is None:
                 self._guessed.add(handle)
                 facts = StreamFacts(self.cuda.current_gpu() if gpu is None else gpu, blocking=False)
             if stream is None or facts != (stream.gpu, stream.blocking):
@@ -201,11 +271,12 @@ class GpuWatcher:
 
     def work(self, what: str, stream: Stream | None, uses: Sequence[Use]) -> None:
         """Note one operation of ``stream``, or of the host, and count it among ``what`` was watched."""
-        if self.in_library:
-            return
+        if not self.in_library:
+            site = user_site()
+            self.located_work(what, stream, self.locate(stream, uses, site), site)
+
+    def located_work(self, what: str, stream: Stream | None, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
         self.report.watched[what] += 1
-        site = user_site()
-        located = self.locate(stream, uses, site)
         if stream is not None and (graph := self._captures.get(stream)):
             graph.add_work(stream, located, site)
         else:
@@ -214,10 +285,13 @@ class GpuWatcher:
     def capture_on(self, stream: Stream) -> Graph | None:
         return self._captures.get(stream)
 
-    def begin_capture(self, stream: Stream) -> Graph:
+    def new_graph(self) -> Graph:
+        return Graph(_MOST_GPUS, self.tracker.findings)
+
+    def begin_capture(self, stream: Stream, thread: int, site: Site) -> Graph:
         self.report.watched["graph captures"] += 1
-        self._began[threading.get_ident()] = (stream, user_site())
-        graph = self._captures[stream] = Graph(_MOST_GPUS, self.tracker.findings)
+        self._began[thread] = (stream, site)
+        graph = self._captures[stream] = self.new_graph()
         return graph
 
     def end_capture(self, graph: Graph) -> None:
@@ -225,12 +299,25 @@ class GpuWatcher:
         self._captures = {stream: other for stream, other in self._captures.items() if other is not graph}
         self._captured_events = {event: other for event, other in self._captured_events.items() if other is not graph}
 
-    def replay(self, graph: Graph | None, stream: Stream) -> None:
+    def replay(self, graph: Graph | None, stream: Stream, site: Site) -> None:
         if graph is None:
-            self.report.not_seen["graphs that were loaded, or captured before the check began"] += 1
+            self.report.not_seen["graphs that were loaded, edited, or captured before the check began"] += 1
         elif not self.in_library:
             self.report.watched["graph replays"] += 1
-            graph.replay(self.tracker, stream, user_site(), self.graph_owned)
+            graph.replay(self.tracker, stream, site, self.graph_owned)
+
+    def _read_queue(self) -> None:
+        if self.queue is None or not self.queue.shared.latest:
+            return
+        self._catching_up = threading.get_ident()
+        try:
+            for call in self.queue.take():
+                if self.report.is_watching:
+                    self._note_call(call)
+            if self.queue.shared.lost:
+                raise OverflowError("the driver's calls came faster than they could be read")
+        finally:
+            self._catching_up = None
 
     def _require_a_capture_on(self, stream: Stream, captured: Stream, began: Site) -> None:
         if all(other.gpu != stream.gpu for other in self._captures):
@@ -239,3 +326,7 @@ class GpuWatcher:
     def _new_stream(self, key: object, facts: StreamFacts) -> Stream:
         self._streams[key] = self._ordering.new_stream(facts.gpu, blocking=facts.blocking)
         return self._streams[key]
+
+
+def _unheard(bits: int) -> int:
+    return 0

@@ -27,6 +27,12 @@ class Use:
     """False for a kernel: it may write only some of the elements."""
     anywhere: bool = False
     """True for the ends of a copy, which may lie on any device."""
+    may_write: bool = False
+    """True for the argument of a kernel that only the driver shows: it reads, or it writes."""
+    may_be_unused: bool = False
+    """True for an address that was found inside a struct, where it may be a leftover."""
+    ordered_by: str | None = None
+    """The library that makes the access, if that is trusted to keep its own accesses in order."""
 
     def in_replay(self, captured_at: Site) -> Use:
         """The same use, as the replay of a graph makes it."""
@@ -45,6 +51,7 @@ class Buffer:
     ended: tuple[str, Site, str] | None = None  # how, where, and the fix for using it later
     wrong_device_fix: str | None = None
     is_indexed: bool = False
+    is_in_a_graph: bool = False
 
     @property
     def whole(self) -> View:

@@ -17,6 +17,8 @@ from ovrtx_device.testing._ordering.reports import Advice
 from ovrtx_device.testing._ordering.sites import Site
 from ovrtx_device.testing._ordering.views import View
 
+READ_OR_WRITTEN = "read or written"
+
 _FEW = 16
 """This many accesses are quicker to look through than to index or to tidy."""
 
@@ -37,15 +39,20 @@ class Operation:
 class Access:
     operation: Operation
     view: View
-    verb: str  # "read", "written", "updated atomically" or "allocated"
+    verb: str  # "read", "written", READ_OR_WRITTEN, "updated atomically" or "allocated"
     by: str
     owner: object
     """The allocation that it was meant for. A caching allocator gives the same memory to one after another."""
     atomic: str | None = None
     counts: NDArray[np.uint32] | None = None
     """If it touched only some elements: for each one, the count of the last operation that did, or 0."""
+    ordered_by: str | None = None
     is_kept: bool = False
     """Whether it is in its allocation's history."""
+
+    @property
+    def surely_writes(self) -> bool:
+        return self.verb not in ("read", READ_OR_WRITTEN)
 
     def is_over_by(self, clock: Clock) -> bool:
         operation = self.operation
@@ -53,8 +60,10 @@ class Access:
 
     def races_with(self, later: Access, clock: Clock) -> bool:
         """``clock`` is the later access's."""
-        commute = self.verb == later.verb != "written" and self.atomic == later.atomic
-        if commute or self.is_over_by(clock) or not self.view.overlaps(later.view):
+        commute = self.verb == later.verb not in ("written", READ_OR_WRITTEN) and self.atomic == later.atomic
+        if commute or (self.ordered_by and self.ordered_by == later.ordered_by):
+            return False
+        if self.is_over_by(clock) or not self.view.overlaps(later.view):
             return False
         if self.counts is None and later.counts is None:
             return True

@@ -29,7 +29,7 @@ def in_library_call(tracker: Tracker) -> bool:
 def library_call(tracker: Tracker) -> Iterator[None]:
     """The collector is paused meanwhile, because what the program's own finalizers wait for must count."""
     outer = _thread.ignored_by
-    with collector_paused():
+    with collector_paused(), tracker.muted():
         try:
             _thread.ignored_by = (*outer, tracker)
             yield

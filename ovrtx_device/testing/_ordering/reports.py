@@ -9,6 +9,9 @@ from typing import Any, NoReturn
 
 from ovrtx_device.testing._ordering.sites import Site, call_stack, is_installed, text_of_line, user_site
 
+POSSIBLE_RACE = "possible-race"
+"""The one kind of finding that fails nothing."""
+
 _CALLS_SHOWN, _ECHOES_SHOWN = 8, 3
 _FOLLOW_A_WRONG_DEVICE = ("race", "default-stream-order", "freed-in-use")
 

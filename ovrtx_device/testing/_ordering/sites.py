@@ -12,7 +12,10 @@ import threading
 from types import FrameType
 from typing import Any, NamedTuple
 
-_LIBRARIES = ("warp.", "torch.", "numpy.", "ovrtx.", "ovstage.", "ovrtx_device.", "contextlib.", "weakref.")
+_LIBRARIES = (
+    *("warp.", "torch.", "numpy.", "ovrtx.", "ovstage.", "ovrtx_device.", "contextlib.", "weakref."),
+    *("cuda.", "cupy.", "cupyx.", "jax.", "jaxlib.", "numba.", "triton."),
+)
 _PROGRAMS = ("warp.examples.", "warp.tests.", "ovrtx_device.demo.")
 """The parts of those libraries that use them as a user would."""
 _RUNNERS = ("_pytest.", "unittest.", "runpy.", "multiprocessing.", "threading.", "concurrent.futures.")
@@ -22,7 +25,7 @@ _PYTHONS_OWN = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "s
 
 
 class Site(NamedTuple):
-    """A line that calls Warp, torch, ovstage or ovrtx."""
+    """A line that calls Warp, or another library that works on the GPU."""
 
     file: str
     line: int
@@ -57,15 +60,15 @@ _sites: dict[object, tuple[Site, object]] = {}
 """By code object and instruction, since finding a line is slow in a long function. The code is kept with its id."""
 
 
+_LIBRARY, _RUNNER, _USER = range(3)
+
+
 @functools.cache
-def _is_user_code(module: str) -> bool:
+def _role_of(module: str | None) -> int:
     name = f"{module}."
-    return name.startswith(_PROGRAMS) or not name.startswith(_LIBRARIES)
-
-
-@functools.cache
-def _is_runner(module: str) -> bool:
-    return f"{module}.".startswith(_RUNNERS) and module != "unittest.mock"
+    if name.startswith(_LIBRARIES) and not name.startswith(_PROGRAMS):
+        return _LIBRARY
+    return _RUNNER if name.startswith(_RUNNERS) and module != "unittest.mock" else _USER
 
 
 @functools.cache
@@ -76,12 +79,14 @@ def is_installed(file: str) -> bool:
 
 def user_site(start: FrameType | None = None) -> Site:
     """The innermost line on the stack that belongs neither to this library nor to those that it works with."""
-    frame = outer = _innermost(start or sys._getframe(1))
-    while is_installed(outer.f_code.co_filename):
-        if (following := _caller_of(outer)) is None:
-            return _site_of(frame, None)
-        outer = following
-    return _site_of(frame, None if outer is frame else _site_of(outer, None))
+    frame = _innermost(start or sys._getframe(1))
+    if is_installed(frame.f_code.co_filename):
+        outer = frame.f_back
+        while outer is not None and (role := _role_of(outer.f_globals.get("__name__"))) != _RUNNER:
+            if role == _USER and not is_installed(outer.f_code.co_filename):
+                return _site_of(frame, _site_of(outer, None))
+            outer = outer.f_back
+    return _site_of(frame, None)
 
 
 def call_stack() -> tuple[Site, ...]:
@@ -101,14 +106,14 @@ def _innermost(start: FrameType) -> FrameType:
 
 
 def _user_frame(frame: FrameType | None) -> FrameType | None:
-    while frame is not None and not _is_user_code(frame.f_globals.get("__name__", "")):
+    while frame is not None and _role_of(frame.f_globals.get("__name__")) == _LIBRARY:
         frame = frame.f_back
     return frame
 
 
 def _caller_of(frame: FrameType) -> FrameType | None:
     caller = _user_frame(frame.f_back)
-    return None if caller is None or _is_runner(caller.f_globals.get("__name__", "")) else caller
+    return None if caller is None or _role_of(caller.f_globals.get("__name__")) == _RUNNER else caller
 
 
 def _site_of(frame: FrameType, caller: Site | None) -> Site:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import gc
-from collections.abc import Container, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ovrtx_device.testing._ordering.accesses import Buffer, BufferIndex, Use
 from ovrtx_device.testing._ordering.clocks import Clock, Ordering, Stream, Timeline
-from ovrtx_device.testing._ordering.history import Access, History, Operation
-from ovrtx_device.testing._ordering.reports import Advice, Finding, Findings
+from ovrtx_device.testing._ordering.history import READ_OR_WRITTEN, Access, History, Operation
+from ovrtx_device.testing._ordering.reports import POSSIBLE_RACE, Advice, Finding, Findings
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
 _MISSED_WAITS_KEPT = 64
@@ -50,6 +51,10 @@ class Tracker:
         self.buffers = buffers or BufferIndex()
         self.left_open: dict[object, tuple[str, Site, str]] = {}
         self.operations = self.library_operations = 0
+        self.seen_by_allocator: Clock = {}
+        """The work that torch's allocator has found finished. That lets it reuse memory, and orders nothing else."""
+        self.muted: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+        """A block in which this thread's calls of the CUDA driver are left out."""
         self._advice: Advice | None = None
         self._last_raced: dict[Site, int] = {}  # for each line, the last operation that was found to race with it
         # For each stream that failed to wait for a timeline: how much work that had by then, and the finding.
@@ -226,6 +231,12 @@ class Tracker:
 
     def _report_race(self, buffer: Buffer, races: list[Access], later: Access) -> None:
         stream, advice = later.operation.stream, later.operation.advice
+        races = [race for race in races if not self._is_safe_reuse(race, buffer)]
+        if not (certain := [race for race in races if race.surely_writes or later.surely_writes]):
+            if races:
+                self._report_possible_race(buffer, _latest(races), later)
+            return
+        races = certain
         # ovstage happens to work on the default stream, which hides a missing fence for as long as that lasts.
         gpu = stream.gpu if stream is not None and advice is not None and advice.if_early else None
         plain = [race for race in races if gpu is None or not self._default_stream_waits(gpu, race)]
@@ -250,6 +261,20 @@ class Tracker:
             self._missed_waits[stream, timeline] = (timeline.length, finding)
         self.findings.raise_unless_heard(finding)
 
+    def _is_safe_reuse(self, earlier: Access, buffer: Buffer) -> bool:
+        may_be_another_tensor = earlier.owner is not buffer or not buffer.is_indexed
+        return may_be_another_tensor and earlier.is_over_by(self.seen_by_allocator)
+
+    def _report_possible_race(self, buffer: Buffer, earlier: Access, later: Access) -> None:
+        self.findings.record(
+            f"Possible race on {buffer}: nothing orders these two, which is a race if a kernel writes there.",
+            earlier.step(),
+            later.step(),
+            fix=f"If they only read, nothing is wrong. Otherwise: {_fix_for_race(earlier, later)}",
+            kind=POSSIBLE_RACE,
+            cause=self._missed_wait_for(earlier, [later.operation.stream]),
+        )
+
     def _missed_wait_for(self, access: Access, streams: list[Stream | None]) -> Finding | None:
         """The race whose missing wait, on one of ``streams``, would have covered ``access`` too."""
         missed = (self._missed_waits.get((stream, access.operation.timeline)) for stream in streams)
@@ -263,11 +288,12 @@ def _accesses(
         elements = changed.get(use) if changed else None
         if use.writes or elements is not None:
             verb, counts = "updated atomically" if use.atomic else "written", _counts(elements, operation)
-            yield buffer, Access(operation, use.view, verb, use.by, buffer, use.atomic or None, counts)
+            yield buffer, Access(operation, use.view, verb, use.by, buffer, use.atomic or None, counts, use.ordered_by)
             if counts is None and not use.atomic:
                 continue  # whatever races with its reads races with this write
         if use.reads:
-            yield buffer, Access(operation, use.view, "read", use.by, buffer)
+            verb = READ_OR_WRITTEN if use.may_write else "read"
+            yield buffer, Access(operation, use.view, verb, use.by, buffer, None, None, use.ordered_by)
 
 
 def _counts(elements: NDArray[np.bool_] | None, operation: Operation) -> NDArray[np.uint32] | None:
@@ -286,7 +312,8 @@ def _fix_for_race(earlier: Access, later: Access) -> str:
         return first.if_overtaken
     if later.operation.stream is None:
         return "Call wp.synchronize_stream(stream) before the host touches pinned memory that the stream uses."
-    if earlier.by.startswith("torch") != later.by.startswith("torch"):
+    libraries = {found[1] if (found := re.match(r"(\S+)'s ", access.by)) else "Warp" for access in (earlier, later)}
+    if libraries == {"Warp", "torch"}:
         return (
             "Warp and torch each have a current stream of their own. Run Warp's part inside "
             "`with on_torch_stream(device):`, or make the second stream wait for the first."

@@ -139,5 +139,5 @@ def prepare(when_imported: Callable[..., Callable[[], None]]) -> None:
     atexit.register(stack.close)
     atexit.register(lambda: starter.finish())  # registered first, so it runs after the program's own handlers
     sys.meta_path[:] = [starter, *sys.meta_path, _OurPackage()]
-    for name in ("ovrtx_device", "warp", "torch", "ovstage", *["ovrtx"] * (not is_simulated)):
+    for name in ("ovrtx_device", "warp", "torch", "ovstage", *["ovrtx", "cupy", "jax"] * (not is_simulated)):
         when_imported(name, starter.start)

@@ -10,7 +10,7 @@ import pytest
 
 from ovrtx_device.testing._checker.api import why_there_is_no_gpu
 from ovrtx_device.testing._checker.report import texts_to_accept
-from ovrtx_device.testing._checker.summary import summary_of
+from ovrtx_device.testing._checker.summary import failing, summary_of
 from ovrtx_device.testing._intercept.imports import when_imported
 from ovrtx_device.testing._ordering.reports import text_of_finding
 from ovrtx_device.testing._run.folder import RunFolder
@@ -85,7 +85,7 @@ class _CheckedRun:
         report = self._folder.report(is_over=True)
         self._text = "\n\n".join([*map(text_of_finding, report["findings"]), summary_of(report)])
         passed = session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-        if passed and (report["findings"] or report["checker_fault"]):
+        if passed and (failing(report) or report["checker_fault"]):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

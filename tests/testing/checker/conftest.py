@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import warp as wp
 
-from tests.testing.checker.machines import Machine, RealTorch, TorchStandIn, simulated_machine
+from tests.testing.checker.machines import CudaWithoutCupti, Machine, RealTorch, TorchStandIn, simulated_machine
 
 
 @pytest.fixture
@@ -12,9 +12,12 @@ def two_gpus():
         yield machine
 
 
-@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+_REAL = {"real": lambda: Machine(), "real without CUPTI": lambda: Machine(CudaWithoutCupti())}
+
+
+@pytest.fixture(params=["simulated", *(pytest.param(name, marks=pytest.mark.gpu) for name in _REAL)])
 def machine(request):
-    with contextlib.nullcontext(Machine()) if request.param == "real" else simulated_machine() as machine:
+    with contextlib.nullcontext(_REAL[request.param]()) if request.param in _REAL else simulated_machine() as machine:
         with wp.ScopedDevice(machine.device):
             yield machine
         wp.synchronize()
@@ -23,9 +26,4 @@ def machine(request):
 @pytest.fixture
 def torch_on(machine, monkeypatch):
     """torch on the machine's GPU."""
-    if machine.is_real:
-        yield RealTorch()
-    else:
-        stand_in = TorchStandIn(machine.cuda, monkeypatch)
-        with stand_in.mode:
-            yield stand_in
+    return RealTorch() if machine.is_real else TorchStandIn(machine.cuda, monkeypatch)

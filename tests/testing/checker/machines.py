@@ -1,6 +1,7 @@
 """What the checker's tests run on: a real GPU, or the simulated driver with stand-ins for CUDA and torch."""
 
 import contextlib
+import weakref
 from types import FunctionType, SimpleNamespace
 from unittest import mock
 
@@ -9,14 +10,21 @@ from warp._src import context
 
 from ovrtx_device.testing import simulated_gpus
 from ovrtx_device.testing._checker.api import watching
-from ovrtx_device.testing._checker.cuda import Allocation, StreamFacts
+from ovrtx_device.testing._checker.cuda import Allocation, Cuda, StreamFacts
+from ovrtx_device.testing._checker.cupti import CannotListen
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._checker.summary import summary_of
+from ovrtx_device.testing._ordering.reports import text_of_finding
 from ovrtx_device.testing._simulation.kernels import EntryPoint
 from ovrtx_device.testing._simulation.running import running_driver
 
 
-class SimulatedCuda:
+class CudaWithoutCupti(Cuda):
+    def cupti(self):
+        raise CannotListen("the test says so")
+
+
+class SimulatedCuda(CudaWithoutCupti):
     """Answers as the real driver was seen to, from the simulation's own records."""
 
     def __init__(self, driver):
@@ -39,7 +47,7 @@ class SimulatedCuda:
 
 class Machine:
     def __init__(self, cuda=None):
-        self.cuda, self.is_real, self.device = cuda, cuda is None, wp.get_device("cuda:0")
+        self.cuda, self.is_real, self.device = cuda, not isinstance(cuda, SimulatedCuda), wp.get_device("cuda:0")
 
     @contextlib.contextmanager
     def checked(self, *kinds, unseen=0):
@@ -49,8 +57,9 @@ class Machine:
             yield report
             wp.synchronize()
         assert report.fault is None, report.fault
+        assert self.cuda or report.without_driver is None, report.without_driver
         assert report.not_seen.total() == unseen, story(report)
-        assert sorted({finding.kind for finding in report.findings}) == sorted(kinds), story(report)
+        assert sorted({finding["kind"] for finding in report.as_json()["findings"]}) == sorted(kinds), story(report)
 
 
 @contextlib.contextmanager
@@ -75,7 +84,7 @@ def simulated_machine():
 
 
 def story(report):
-    return "\n".join([*map(str, report.findings), summary_of(report.as_json())])
+    return "\n".join([*map(text_of_finding, report.as_json()["findings"]), summary_of(report.as_json())])
 
 
 class RealTorch:
@@ -89,9 +98,6 @@ class RealTorch:
 
     def zeros(self, count):
         return self.torch.zeros(count, device="cuda:0")
-
-    def allocate(self):
-        self.zeros(1)
 
     def pinned(self, count):
         return self.torch.zeros(count).pin_memory()
@@ -113,10 +119,11 @@ class TorchStandIn:
         import torch
         from torch.cuda import _gpu_trace as trace
 
-        from ovrtx_device.testing._checker import torch_hooks
+        from ovrtx_device.testing._checker import torch_hooks, torch_waits
+        from ovrtx_device.testing._checker.torch_operators import Operator
 
         self.torch, self._cuda, self._trace, self._current, self._kept = torch, cuda, trace, 0, []
-        owner, driver, self._next_gpu = self, cuda.driver, []
+        driver, call = cuda.driver, Operator.call
 
         class Stream:
             device_index = 0
@@ -150,24 +157,18 @@ class TorchStandIn:
         class Graph:
             capture_begin = capture_end = replay = lambda self: None
 
-        class Blocking(torch.utils._python_dispatch.TorchDispatchMode):
-            """Lies under the checker's mode, so that its wait comes from inside the operator."""
+        def call_as_on_a_gpu(operator, args, kwargs):
+            if operator.name == "_local_scalar_dense":
+                self.wait_in_operator(self._current)
+            return None if operator.name == "record_stream" else call(operator, args, kwargs)
 
-            def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-                if operator is torch.ops.aten.record_stream.default:
-                    return None
-                if operator is torch.ops.aten._local_scalar_dense.default:
-                    trace.StreamSynchronizationCallbacks.fire_callbacks(owner._current)
-                result = operator(*args, **(kwargs or {}))
-                if owner._next_gpu:
-                    owner._kept.append(result)
-                    cuda.others.append(Allocation(result.data_ptr(), result.nbytes, owner._next_gpu.pop(), id(result)))
-                return result
-
-        self.Stream, self.Event, self.Graph, self.mode = Stream, Event, Graph, Blocking()
+        self.Stream, self.Event, self.Graph = Stream, Event, Graph
+        self.wait_in_operator = trace.StreamSynchronizationCallbacks.fire_callbacks
+        monkeypatch.setattr(Operator, "call", call_as_on_a_gpu)
+        monkeypatch.setattr(torch_waits, "start_trace", lambda: None)
         for name, kind in (("Stream", Stream), ("Event", Event), ("CUDAGraph", Graph)):
             monkeypatch.setattr(torch.cuda, name, kind)
-        monkeypatch.setattr(torch_hooks, "start_trace", lambda: True)
+        monkeypatch.setattr(torch_hooks, "has_cuda", lambda: True)
         monkeypatch.setattr(torch_hooks, "current_stream", lambda gpu: self._current)
         monkeypatch.setattr(torch_hooks, "gpu_of", self._gpu_of)
         monkeypatch.setattr(torch_hooks, "cuda_stream", lambda stream: self._recorded)
@@ -182,14 +183,12 @@ class TorchStandIn:
         self._trace.DeviceSynchronizationCallbacks.fire_callbacks()
 
     def zeros(self, count, gpu=0):
-        self._next_gpu = [gpu]
-        return self.torch.zeros(count)
+        self._kept.append(tensor := self.torch.empty(count))
+        self._cuda.others.append(Allocation(tensor.data_ptr(), tensor.nbytes, gpu, id(tensor)))
+        return tensor.zero_()
 
     def pinned(self, count):
         return self.zeros(count, gpu=None)
-
-    def allocate(self):
-        self._trace.MemoryAllocationCallbacks.fire_callbacks(256)
 
     def as_warp(self, tensor):
         return wp.array(ptr=tensor.data_ptr(), shape=len(tensor), dtype=float, device="cuda:0")
@@ -198,7 +197,8 @@ class TorchStandIn:
         return wp.to_torch(wp.array(ptr=array.ptr, shape=array.shape, dtype=array.dtype, device="cpu"))
 
     def reallocate(self, tensors):
-        self._trace.MemoryDeallocationCallbacks.fire_callbacks(tensors[0].data_ptr())
+        for reference in weakref.getweakrefs(tensors[0].untyped_storage()):
+            reference.__callback__(reference)
         return True
 
     def record_stream(self, tensor, stream):

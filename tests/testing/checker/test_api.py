@@ -26,6 +26,7 @@ def gpu(machine, monkeypatch):
     """A machine that ``checked_gpus`` takes for a real one."""
     if not machine.is_real:
         monkeypatch.setattr(api, "running_tracker", lambda: None)
+    if machine.cuda:
         monkeypatch.setattr(api, "Cuda", lambda: machine.cuda)
     return machine.device
 
@@ -159,13 +160,15 @@ def test_a_warp_without_the_known_hooks_gets_a_message(gpu, monkeypatch):
             pass
 
 
-def test_a_newer_warp_and_a_library_that_cannot_be_seen_are_named(gpu, monkeypatch):
+def test_a_newer_warp_and_what_cannot_be_seen_without_the_driver_are_named(machine, gpu, monkeypatch):
     monkeypatch.setattr(wp, "__version__", "1.99.0.dev1")
     monkeypatch.setitem(sys.modules, "cupy", object())
     with checked_gpus() as report:
         pass
-    assert "With 1.99.0.dev1 it may miss some work" in report["warnings"][0]
-    assert "CuPy" in report["not_seen"]
+    assert "With 1.99.0.dev1 it may miss some work" in report["warnings"][-1]
+    without_driver = machine.cuda is not None
+    assert ("CuPy" in report["not_seen"]) == ("calls CUDA itself" in report["not_seen"][-1]) == without_driver
+    assert report["warnings"][:-1] == ["The CUDA driver was not watched, because the test says so."] * without_driver
 
 
 def test_mocks_of_the_libraries_do_not_stop_the_check(gpu, monkeypatch):

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import warp as wp
@@ -141,7 +142,7 @@ def test_warp_overwrites_what_a_torch_graph_uses(machine, torch_on, fenced):
     assert [finding.steps[0][1].source for finding in machine.report.findings] == ["graph.replay()"] * (not fenced)
 
 
-@pytest.mark.parametrize("cure", [None, "record_stream", "wait_stream", "as autograd does"])
+@pytest.mark.parametrize("cure", [None, "record_stream", "wait_stream"])
 def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
     with two_streams(machine, torch_on, not cure and "freed-in-use") as (first, second, warp_stream, out):
         source = torch_on.as_warp(out)
@@ -151,9 +152,6 @@ def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
             wp.launch(kernels.add_one, 8, [source, torch_on.as_warp(tensors[0])], stream=warp_stream)
             if cure == "record_stream":
                 torch_on.record_stream(tensors[0], second)
-            elif cure == "as autograd does":  # it uses the tensor on that stream, and tells the allocator unseen
-                with torch_on.stream(second):
-                    tensors[0].sum()
             elif cure:
                 first.wait_stream(second)
             assert torch_on.reallocate(tensors) or cure
@@ -172,40 +170,64 @@ def test_the_host_reads_a_pinned_tensor_before_the_copy_lands(machine, torch_on,
         host.sum()
 
 
-def test_a_custom_operator_is_named_as_unseen(machine, torch_on):
+@both_ways
+def test_the_work_inside_a_custom_operator_is_seen(machine, torch_on, fenced):
     torch = torch_on.torch
-    tensor = torch_on.zeros(8)
-    with machine.checked(unseen=1) as machine.report, torch.library._scoped_library("mine", "DEF") as library:
-        library.define("same(Tensor x) -> Tensor")
-        library.impl("same", torch.clone, "CompositeExplicitAutograd")
-        torch.ops.mine.same(tensor)
-    assert "torch's operator mine.same.default (1 time)" in " ".join(machine.report.as_json()["not_seen"])
+    with (
+        two_streams(machine, torch_on, not fenced and "race") as (first, second, warp_stream, tensor),
+        torch.library._scoped_library("mine", "DEF") as library,
+    ):
+        library.define("negate(Tensor(a!) x) -> ()")
+        library.impl("negate", lambda x: None if x.neg_() is None else None, "CompositeExplicitAutograd")
+        with torch_on.stream(first):
+            torch.ops.mine.negate(tensor)
+        if fenced:
+            second.wait_stream(first)
+        wp.launch(kernels.fill, 8, [torch_on.as_warp(tensor), 1.0], stream=warp_stream)
 
 
-def test_work_on_another_thread_is_named_as_unseen(machine, torch_on):
-    with machine.checked(unseen=1) as report:
-        torch_on.allocate()
-        thread = threading.Thread(target=torch_on.allocate)
-        thread.start()
-        thread.join()
-    assert "torch's work on other threads (1 time)" in " ".join(report.as_json()["not_seen"])
+@both_ways
+@pytest.mark.parametrize("how", ["on another thread", "through a subclass"])
+def test_torch_reads_in_a_less_usual_way(machine, torch_on, how, fenced):
+    class Observation(torch_on.torch.Tensor):
+        pass
+
+    def read(tensor):
+        with torch_on.stream(first):
+            tensor.sum()
+
+    with two_streams(machine, torch_on, not fenced and "race") as (first, second, warp_stream, tensor):
+        wp.launch(kernels.fill, 8, [torch_on.as_warp(tensor), 1.0], stream=warp_stream)
+        if fenced:
+            first.wait_stream(second)
+        if how == "through a subclass":
+            read(tensor.as_subclass(Observation))
+        else:
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(read, tensor).result()
+    assert [finding.steps[1][1].source for finding in machine.report.findings] == ["tensor.sum()"] * (not fenced)
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_compiling_and_tracing_work_as_they_do_unwatched(machine, torch_on):
-    torch, compiled = torch_on.torch, []
-    if not machine.is_real:
-        torch_on.mode.__exit__(None, None, None)  # the stand-in's own mode would break both
-    try:
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_sparse_tensor_is_named_as_unseen_and_forward_differentiation_goes_on(machine, torch_on):
+    torch, tensor = torch_on.torch, torch_on.zeros(8)
+    with machine.checked(unseen=1 if machine.is_real else 0):
+        slopes = torch.func.jacfwd(lambda x: x * (tensor + 2))(tensor)
+        tensor.to_sparse()
+    assert slopes.diagonal().tolist() == [2] * 8
+
+
+def test_a_thread_that_outlives_the_check_goes_on_unhooked(machine, torch_on):
+    torch = torch_on.torch
+
+    def keys_after_an_operator():
+        assert (torch.ones(1) + 1).item() == 2
+        return torch._C._dispatch_tls_local_include_set().raw_repr()
+
+    with ThreadPoolExecutor(1) as pool:
         with machine.checked():
-            double = torch.compile(lambda x: x * 2, backend=lambda graph, inputs: compiled.append(graph) or graph)
-            traced = torch.jit.trace(lambda x: x * 2 + 0.1, torch.ones(1))
-            assert (double(torch.ones(1)).item(), traced(torch.ones(1)).item()) == (2, pytest.approx(2.1))
-    finally:
-        if not machine.is_real:
-            torch_on.mode.__enter__()
-    assert len(compiled) == 1
+            hooked = pool.submit(keys_after_an_operator).result()
+        assert hooked != pool.submit(keys_after_an_operator).result() == keys_after_an_operator()
 
 
 def test_torch_is_left_as_it_was(machine, torch_on):
@@ -213,8 +235,10 @@ def test_torch_is_left_as_it_was(machine, torch_on):
 
     def state():
         trace = {name: list(r.callback_list) for name, r in vars(gpu_trace).items() if "Callbacks" in name}
-        classes = [dict(vars(kind)) for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph)]
-        return trace, classes, torch._C._len_torch_dispatch_stack()
+        classes = [
+            dict(vars(kind)) for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph, threading.Thread)
+        ]
+        return trace, classes, wp.from_torch, torch._C._dispatch_tls_local_include_set().raw_repr()
 
     before = state()
     with machine.checked():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from ovrtx_device.gpus._drivers.cuda import call_driver
 from ovrtx_device.testing._ordering.accesses import View
+from ovrtx_device.testing._ordering.watcher import running_watcher
 from ovrtx_device.testing._simulation.running import running_driver
 
 _NON_BLOCKING = 1
@@ -30,7 +32,8 @@ def download(views: Sequence[View], gpu: int | None) -> list[NDArray[np.uint8]]:
     if gpu is None or running_driver():  # a simulated GPU's memory is the host's, and its work has always run
         return [host_bytes(view) for view in views]
     copies, stream = [np.empty(view.shape[0], np.uint8) for view in views], ctypes.c_void_p()
-    with wp.get_cuda_device(gpu).context_guard:
+    watcher = running_watcher()
+    with wp.get_cuda_device(gpu).context_guard, watcher.tracker.muted() if watcher else contextlib.nullcontext():
         call_driver("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
         try:
             for view, copy in zip(views, copies, strict=True):

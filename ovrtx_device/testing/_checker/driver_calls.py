@@ -1,0 +1,305 @@
+"""What each call of the CUDA driver means for the order of work. This is how any library without a hook is seen."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import NamedTuple
+
+from ovrtx_device.testing._checker.captures import Graph
+from ovrtx_device.testing._checker.cuda import StreamFacts, facts_from
+from ovrtx_device.testing._checker.cupti import CannotListen, caller_in
+from ovrtx_device.testing._checker.driver_queue import (
+    FIELDS,
+    HOST_FUNCTION_REACHED,
+    INSIDE_A_STRUCT,
+    Call,
+    Kind,
+    Layout,
+    driver_queue,
+)
+from ovrtx_device.testing._checker.watcher import GpuWatcher
+from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
+from ovrtx_device.testing._ordering.clocks import Event, Stream, joined
+from ovrtx_device.testing._ordering.sites import Site, user_site
+
+_KNOWN_BY_THEIR_PROMISES = ("ovstage", "ovrtx")
+"""What these really do is left out. A wait that they happen to make is no fence."""
+_ORDER_THEIR_OWN_WORK = ("JAX", "NCCL")
+"""A program has no say in how these order two of their own accesses, and they use means that the driver hides."""
+_EXTERNAL = 1  # CU_EVENT_RECORD_EXTERNAL
+_LAUNCH = "kernel _ _ _ _ stream parameters"
+_KERNEL_NODE = "(kernel _ _ _ _ parameters extra)"
+
+
+class _Meaning(NamedTuple):
+    names: str
+    """A pattern, without ``cu``, the version and the suffix for per-thread streams."""
+    words: str
+    """The field that each 8-byte word of its parameters holds. Brackets stand for a pointer to more words."""
+    method: str
+    kind: Kind = Kind.ORDER
+
+
+_MEANINGS = (
+    _Meaning("StreamCreate(WithPriority)?", "(stream)", "_stream_created"),
+    _Meaning("StreamDestroy", "other", "_stream_destroyed"),
+    _Meaning("EventDestroy", "event", "_event_destroyed"),
+    _Meaning("EventRecord", "event stream", "_record"),
+    _Meaning("EventRecordWithFlags", "event stream flags", "_record"),
+    _Meaning("StreamWaitEvent", "stream event", "_wait"),
+    _Meaning("StreamWaitValue(32|64)|StreamBatchMemOp", "stream", "_wait_for_a_value"),
+    _Meaning("StreamSynchronize", "stream", "_finish"),
+    _Meaning("EventSynchronize", "event", "_finish"),
+    _Meaning("CtxSynchronize", "", "_finish_gpu"),
+    _Meaning("StreamQuery", "stream", "_found_finished"),
+    _Meaning("EventQuery", "event", "_found_finished"),
+    _Meaning("LaunchHostFunc|StreamAddCallback", "stream", "_host_function_queued", Kind.HOST_FUNCTION),
+    _Meaning("LaunchKernel", f"{_LAUNCH} extra", "_launch", Kind.WORK),
+    _Meaning("LaunchCooperativeKernel", _LAUNCH, "_launch", Kind.WORK),
+    _Meaning("LaunchKernelEx", "(_ _ _ _ stream) kernel parameters extra", "_launch", Kind.WORK),
+    _Meaning("Memcpy(HtoD|DtoH|DtoD)?Async", "target source size stream", "_copy", Kind.WORK),
+    _Meaning("MemcpyPeerAsync", "target _ source _ size stream", "_copy", Kind.WORK),
+    _Meaning("Memcpy(HtoD|DtoH|DtoD)?", "target source size", "_blocking_copy", Kind.WORK),
+    _Meaning("MemcpyPeer", "target _ source _ size", "_copy", Kind.WORK),
+    _Meaning("MemsetD(8|16|32)Async", "target _ size stream", "_fill", Kind.WORK),
+    _Meaning("MemsetD(8|16|32)", "target _ size", "_fill", Kind.WORK),
+    _Meaning("StreamBeginCapture(ToGraph)?", "stream", "_begin_capture", Kind.WORK),
+    _Meaning("StreamEndCapture", "stream (graph)", "_end_capture", Kind.CAPTURE),
+    _Meaning("GraphCreate", "(graph)", "_graph_created"),
+    _Meaning("GraphAddKernelNode", f"(node) graph _ _ {_KERNEL_NODE}", "_set_node", Kind.WORK),
+    _Meaning("GraphAddChildGraphNode", "(node) graph _ _ other", "_set_node", Kind.WORK),
+    _Meaning("GraphExecKernelNodeSetParams", f"graph node {_KERNEL_NODE}", "_change_node", Kind.WORK),
+    _Meaning("GraphExecChildGraphNodeSetParams", "graph node other", "_change_node", Kind.WORK),
+    _Meaning(r"GraphInstantiate\w*|GraphClone", "(other) graph", "_graph_copied"),
+    _Meaning("GraphExecUpdate", "other graph", "_graph_copied"),
+    _Meaning("Graph(Exec)?Destroy", "graph", "_graph_destroyed"),
+    _Meaning("GraphLaunch", "graph stream", "_replay", Kind.WORK),
+    _Meaning(
+        r"Memcpy(2D|3D|Batch|.toA|Ato.)\w*|MemsetD2D\w+|GraphAdd(Mem(cpy|set)|Event(Record|Wait)|Host)?Node"
+        r"|Graph(Exec)?NodeSetParams|GraphKernelNodeSetParams|Ctx(Record|Wait)Event|WaitExternalSemaphoresAsync"
+        r"|IpcOpen\w+Handle",
+        "",
+        "_not_understood",
+        Kind.WORK,
+    ),
+)
+
+
+@contextlib.contextmanager
+def listening(watcher: GpuWatcher) -> Iterator[None]:
+    """Tell ``watcher`` of the driver's calls. Raises ``CannotListen``."""
+    cupti = watcher.cuda.cupti()
+    try:
+        queue = driver_queue()
+    except Exception as error:  # which is all that Warp says of a failed build
+        raise CannotListen(f"this Warp could not build the callback ({error})") from None
+    calls = _DriverCalls(watcher, cupti.names())
+    queue.open(cupti.driver, calls.layouts, watcher.catch_up)
+    try:
+        with cupti.subscribed(queue.callback, list(calls.layouts)), watcher.reading(queue, calls.note):
+            yield
+    finally:
+        queue.close()
+
+
+def _layout_of(meaning: _Meaning, is_per_thread: bool) -> Layout:
+    parameters, members = [-1] * len(FIELDS), [-1] * len(FIELDS)
+    for parameter, (behind, plain) in enumerate(re.findall(r"\((.*?)\)|(\w+)", meaning.words)):
+        for member, name in enumerate(behind.split()) if behind else [(-1, plain)]:
+            if name != "_":
+                parameters[FIELDS.index(name)], members[FIELDS.index(name)] = parameter, member
+    return Layout(tuple(parameters), tuple(members), meaning.kind, is_per_thread)
+
+
+class _DriverCalls:
+    def __init__(self, watcher: GpuWatcher, names: dict[int, str]) -> None:
+        self._watcher, self._ordering, self._names = watcher, watcher.tracker.ordering, names
+        self.layouts: dict[int, Layout] = {}
+        self._methods: dict[int, Callable[[Call], None]] = {HOST_FUNCTION_REACHED: self._host_function_reached}
+        self._new_streams: dict[int, StreamFacts | None] = {}
+        self._host_functions: dict[int, Event] = {}
+        patterns = [(re.compile(rf"cu({each.names})(_v\d)?(_ptsz|_ptds)?"), each) for each in _MEANINGS]
+        for number, name in names.items():
+            if meaning := next((each for pattern, each in patterns if pattern.fullmatch(name)), None):
+                self.layouts[number] = _layout_of(meaning, name.endswith(("_ptsz", "_ptds")))
+                self._methods[number] = getattr(self, meaning.method)
+        self._lifetimes = (self._stream_created, self._stream_destroyed, self._event_destroyed)
+
+    def note(self, call: Call) -> None:
+        method = self._methods[call.number]
+        if call.muted:
+            self._watcher.after_operator(call.thread, functools.partial(method, call))
+        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or method in self._lifetimes:
+            method(call)
+
+    # Streams and events
+
+    def _stream(self, call: Call) -> Stream:
+        def facts(handle: int) -> StreamFacts | None:
+            return self._new_streams.get(handle) or facts_from(call.gpu, call.stream_flags)
+
+        return self._watcher.stream(call.stream, call.gpu, facts, call.thread)
+
+    def _stream_created(self, call: Call) -> None:
+        self._watcher.stream_destroyed(call.stream)
+        self._new_streams[call.stream] = facts_from(call.gpu, call.stream_flags)
+
+    def _stream_destroyed(self, call: Call) -> None:
+        self._watcher.stream_destroyed(call.other)
+        self._new_streams.pop(call.other, None)
+
+    def _event_destroyed(self, call: Call) -> None:
+        self._watcher.event_destroyed(call.event)
+
+    def _record(self, call: Call) -> None:
+        self._watcher.record(self._watcher.event(call.event), self._stream(call), bool(call.flags & _EXTERNAL))
+
+    def _wait(self, call: Call) -> None:
+        self._watcher.wait(self._stream(call), self._watcher.event(call.event))
+
+    def _wait_for_a_value(self, call: Call) -> None:
+        """Any work that is queued may be the one that writes the value."""
+        self._not_understood(call)
+        self._watcher.wait(self._stream(call), Event(call.gpu, self._ordering.queued_on_gpu(call.gpu)))
+
+    def _stream_or_event(self, call: Call) -> Stream | Event:
+        return self._watcher.event(call.event) if call.event else self._stream(call)
+
+    def _finish(self, call: Call) -> None:
+        self._watcher.finish(self._stream_or_event(call))
+
+    def _finish_gpu(self, call: Call) -> None:
+        self._watcher.finish(call.gpu)
+
+    def _found_finished(self, call: Call) -> None:
+        """torch polls for itself before it reuses memory, and in NCCL's watchdog. That is no wait of the program's."""
+        caller, tracker = _caller_of(call), self._watcher.tracker
+        if call.muted or caller == "torch's allocator" or (caller == "torch" and _frame_of(call) is None):
+            finished = self._ordering.work_behind(self._stream_or_event(call))
+            tracker.seen_by_allocator = joined(tracker.seen_by_allocator, finished)
+        else:
+            self._finish(call)
+
+    def _host_function_queued(self, call: Call) -> None:
+        self._host_functions[call.other] = Event(call.gpu, self._ordering.ahead_of(self._stream(call)))
+
+    def _host_function_reached(self, call: Call) -> None:
+        if event := self._host_functions.pop(call.other, None):
+            self._watcher.finish(event)
+
+    # Work
+
+    def _launch(self, call: Call) -> None:
+        self._watcher.located_work(
+            f"{_caller_of(call)} kernels", self._stream(call), self._arguments_of(call), _site_of(call)
+        )
+
+    def _arguments_of(self, call: Call) -> list[tuple[Use, Buffer]]:
+        """The driver does not tell how far a kernel reaches from an address, nor whether it reads or writes there."""
+        caller, located = _caller_of(call), []
+        if call.address_count < 0:
+            self._watcher.report.not_seen[f"the arguments of some of {caller}'s kernels"] += 1
+        by = f"{caller}'s kernel {call.kernel_name.decode(errors='replace')}".rstrip()
+        for word in dict.fromkeys(call.addresses[: max(call.address_count, 0)]):
+            address, may_be_unused = word & ~INSIDE_A_STRUCT, word >= INSIDE_A_STRUCT
+            use = _use(call, address, 1, by, reads=True, may_write=True, may_be_unused=may_be_unused)
+            if (buffer := self._watcher.buffers.find(address)) and not buffer.ended:
+                located.append((use, buffer))
+            elif buffer and not may_be_unused:
+                step = (f"used by {by} on {self._stream(call)}", _site_of(call))
+                self._watcher.tracker.report_use_after_end(buffer, step)
+        return located
+
+    def _copy(self, call: Call) -> None:
+        by, watcher, stream = f"{_caller_of(call)}'s copy", self._watcher, self._stream(call)
+        self._transfer(call, call.source, call.size, by)
+        if not watcher.capture_on(stream) and not watcher.buffers.find(call.target):
+            watcher.finish(stream)  # a copy to pageable memory blocks
+
+    def _blocking_copy(self, call: Call) -> None:
+        self._transfer(call, call.source, call.size, f"{_caller_of(call)}'s copy")
+        ends = [self._watcher.buffers.find(address) for address in (call.source, call.target)]
+        if any(end is None or end.gpu is None for end in ends):  # between GPUs it does not block
+            self._watcher.finish(self._stream(call))
+
+    def _fill(self, call: Call) -> None:
+        bits = re.findall(r"\d+", self._names[call.number])[0]
+        self._transfer(call, 0, call.size * int(bits) // 8, f"{_caller_of(call)}'s fill")
+
+    def _transfer(self, call: Call, source: int, size: int, by: str) -> None:
+        uses = [_use(call, source, size, by, reads=True), _use(call, call.target, size, by, writes=True)]
+        found = [(use, self._watcher.buffers.find(use.view.address)) for use in uses if not use.view.is_empty]
+        stream, site = self._stream(call), _site_of(call)
+        located = [(use, buffer) for use, buffer in found if buffer and not buffer.ended]
+        for buffer in [buffer for _, buffer in found if buffer and buffer.ended]:
+            self._watcher.tracker.report_use_after_end(buffer, (f"used by {by} on {stream}", site))
+        self._watcher.located_work(f"{_caller_of(call)} copies and fills", stream, located, site)
+
+    def _not_understood(self, call: Call) -> None:
+        name = self._names[call.number].partition("_")[0]
+        self._watcher.report.not_seen[f"{_caller_of(call)}'s calls of {name}"] += 1
+
+    # Graphs
+
+    def _begin_capture(self, call: Call) -> None:
+        graph, frame = self._watcher.begin_capture(self._stream(call), call.thread, _site_of(call)), _frame_of(call)
+        graph.note_who_captures(frame)
+
+    def _end_capture(self, call: Call) -> None:
+        if graph := self._watcher.capture_on(self._stream(call)):
+            self._watcher.end_capture(graph)
+            if not call.result:
+                self._watcher.graphs[call.graph] = graph
+
+    def _graph_created(self, call: Call) -> None:
+        self._watcher.graphs[call.graph] = self._watcher.new_graph()
+
+    def _set_node(self, call: Call) -> None:
+        graphs = self._watcher.graphs
+        if (graph := graphs.get(call.graph)) is not None:
+            child: Graph | None = graphs.get(call.other)
+            graph.built_nodes[call.node] = child or self._arguments_of(call)
+
+    def _change_node(self, call: Call) -> None:
+        graph = self._watcher.graphs.get(call.graph)
+        if graph is not None and call.node in graph.built_nodes:
+            self._set_node(call)
+        else:  # the node was captured, and which of the graph's work it stood for is not known
+            self._graph_destroyed(call)
+
+    def _graph_copied(self, call: Call) -> None:
+        if (graph := self._watcher.graphs.get(call.graph)) is None:
+            self._watcher.graphs.pop(call.other, None)  # CUDA reuses handles
+        else:
+            self._watcher.graphs[call.other] = graph.copy()
+
+    def _graph_destroyed(self, call: Call) -> None:
+        self._watcher.graphs.pop(call.graph, None)
+
+    def _replay(self, call: Call) -> None:
+        self._watcher.replay(self._watcher.graphs.get(call.graph), self._stream(call), _site_of(call))
+
+
+def _caller_of(call: Call) -> str:
+    return "torch" if call.muted else caller_in(bytes(call.stack))
+
+
+def _use(call: Call, address: int, size: int, by: str, **how: bool) -> Use:
+    caller = _caller_of(call)
+    ordered_by = caller if caller in _ORDER_THEIR_OWN_WORK else None
+    return Use(View.of_bytes(address, size), by, anywhere=True, ordered_by=ordered_by, atomic=None, **how)
+
+
+def _frame_of(call: Call) -> FrameType | None:
+    """Where the calling thread is now. The main thread is still on the line of the call, and others are near it."""
+    return sys._getframe() if call.thread == threading.get_ident() else sys._current_frames().get(call.thread)
+
+
+def _site_of(call: Call) -> Site:
+    return user_site(_frame_of(call) or sys._current_frames().get(threading.main_thread().ident or 0))
