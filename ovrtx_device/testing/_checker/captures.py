@@ -54,6 +54,11 @@ class Graph:
         other.built_nodes, other._last_replay = dict(self.built_nodes), Event(0)
         return other
 
+    def holder_of(self, node: int) -> Graph | None:
+        """This graph or the one inside it to which a node was added."""
+        children = (child.holder_of(node) for child in self.built_nodes.values() if isinstance(child, Graph))
+        return self if node in self.built_nodes else next(filter(None, children), None)
+
     def add_work(self, stream: Stream, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
         if not self._nodes or isinstance(self._nodes[-1], _EventNode):
             self._nodes.append({})

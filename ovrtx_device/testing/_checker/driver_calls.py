@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import re
 import sys
@@ -34,7 +35,9 @@ _ORDER_THEIR_OWN_WORK = ("JAX", "NCCL")
 """A program has no say in how these order two of their own accesses, and they use means that the driver hides."""
 _EXTERNAL = 1  # CU_EVENT_RECORD_EXTERNAL
 _LAUNCH = "kernel _ _ _ _ stream parameters"
-_KERNEL_NODE = "(kernel _ _ _ _ parameters extra)"
+_KERNEL_NODE = "(kernel _ _ _ _ parameters extra source)"  # a node may name its kernel in either place
+_ANY_NODE = "(flags _ kernel _ _ _ _ parameters extra source)"  # its type, and then a union
+_KERNEL, _CHILD_GRAPH, _EMPTY = 0, 4, 5  # of CUgraphNodeType
 
 
 class _Meaning(NamedTuple):
@@ -59,6 +62,7 @@ _MEANINGS = (
     _Meaning("CtxSynchronize", "", "_finish_gpu"),
     _Meaning("StreamQuery", "stream", "_found_finished"),
     _Meaning("EventQuery", "event", "_found_finished"),
+    _Meaning("MemFree(Async)?|MemUnmap", "", "_memory_freed"),
     _Meaning("LaunchHostFunc|StreamAddCallback", "stream", "_host_function_queued", Kind.HOST_FUNCTION),
     _Meaning("LaunchKernel", f"{_LAUNCH} extra", "_launch", Kind.WORK),
     _Meaning("LaunchCooperativeKernel", _LAUNCH, "_launch", Kind.WORK),
@@ -74,6 +78,9 @@ _MEANINGS = (
     _Meaning("GraphCreate", "(graph)", "_graph_created"),
     _Meaning("GraphAddKernelNode", f"(node) graph _ _ {_KERNEL_NODE}", "_set_node", Kind.WORK),
     _Meaning("GraphAddChildGraphNode", "(node) graph _ _ other", "_set_node", Kind.WORK),
+    _Meaning("GraphAddNode_v2", f"(node) graph _ _ _ {_ANY_NODE}", "_set_node", Kind.WORK),
+    _Meaning("GraphAddNode", f"(node) graph _ _ {_ANY_NODE}", "_set_node", Kind.WORK),
+    _Meaning("GraphExecNodeSetParams", f"graph node {_ANY_NODE}", "_change_node", Kind.WORK),
     _Meaning("GraphExecKernelNodeSetParams", f"graph node {_KERNEL_NODE}", "_change_node", Kind.WORK),
     _Meaning("GraphExecChildGraphNodeSetParams", "graph node other", "_change_node", Kind.WORK),
     _Meaning(r"GraphInstantiate\w*|GraphClone", "(other) graph", "_graph_copied"),
@@ -81,8 +88,8 @@ _MEANINGS = (
     _Meaning("Graph(Exec)?Destroy", "graph", "_graph_destroyed"),
     _Meaning("GraphLaunch", "graph stream", "_replay", Kind.WORK),
     _Meaning(
-        r"Memcpy(2D|3D|Batch|.toA|Ato.)\w*|MemsetD2D\w+|GraphAdd(Mem(cpy|set)|Event(Record|Wait)|Host)?Node"
-        r"|Graph(Exec)?NodeSetParams|GraphKernelNodeSetParams|Ctx(Record|Wait)Event|WaitExternalSemaphoresAsync"
+        r"Memcpy(2D|3D|Batch|.toA|Ato.)\w*|MemsetD2D\w+|GraphAdd(Mem(cpy|set)|Event(Record|Wait)|Host)Node"
+        r"|Graph(Kernel)?NodeSetParams|Ctx(Record|Wait)Event|WaitExternalSemaphoresAsync"
         r"|IpcOpen\w+Handle",
         "",
         "_not_understood",
@@ -130,13 +137,18 @@ class _DriverCalls:
                 self.layouts[number] = _layout_of(meaning, name.endswith(("_ptsz", "_ptds")))
                 self._methods[number] = getattr(self, meaning.method)
         self._lifetimes = (self._stream_created, self._stream_destroyed, self._event_destroyed)
+        self._mind_the_backlog = (self._finish, self._finish_gpu, self._memory_freed)
 
     def note(self, call: Call) -> None:
-        method = self._methods[call.number]
-        if call.muted:
-            self._watcher.after_operator(call.thread, functools.partial(method, call))
-        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or method in self._lifetimes:
-            method(call)
+        if call.muted and self._methods[call.number] != self._memory_freed:
+            self._watcher.after_operator(call.thread, functools.partial(self._note, call))
+        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or self._methods[call.number] in self._lifetimes:
+            self._note(call)
+
+    def _note(self, call: Call) -> None:
+        if (method := self._methods[call.number]) not in self._mind_the_backlog:
+            self._watcher.file_backlog()
+        method(call)
 
     # Streams and events
 
@@ -195,10 +207,14 @@ class _DriverCalls:
 
     # Work
 
+    def _memory_freed(self, call: Call) -> None:
+        """If a tensor's memory went back to the driver, its address may by now be another allocation's."""
+        if _caller_of(call) in ("torch", "torch's allocator"):
+            self._watcher.file_backlog(with_freed=False)
+
     def _launch(self, call: Call) -> None:
-        self._watcher.located_work(
-            f"{_caller_of(call)} kernels", self._stream(call), self._arguments_of(call), _site_of(call)
-        )
+        self._watcher.report.watched[f"{_caller_of(call)} kernels"] += 1
+        self._watcher.located_work(self._stream(call), self._arguments_of(call), _site_of(call))
 
     def _arguments_of(self, call: Call) -> list[tuple[Use, Buffer]]:
         """The driver does not tell how far a kernel reaches from an address, nor whether it reads or writes there."""
@@ -239,7 +255,8 @@ class _DriverCalls:
         located = [(use, buffer) for use, buffer in found if buffer and not buffer.ended]
         for buffer in [buffer for _, buffer in found if buffer and buffer.ended]:
             self._watcher.tracker.report_use_after_end(buffer, (f"used by {by} on {stream}", site))
-        self._watcher.located_work(f"{_caller_of(call)} copies and fills", stream, located, site)
+        self._watcher.report.watched[f"{_caller_of(call)} copies and fills"] += 1
+        self._watcher.located_work(stream, located, site)
 
     def _not_understood(self, call: Call) -> None:
         name = self._names[call.number].partition("_")[0]
@@ -261,17 +278,25 @@ class _DriverCalls:
         self._watcher.graphs[call.graph] = self._watcher.new_graph()
 
     def _set_node(self, call: Call) -> None:
-        graphs = self._watcher.graphs
-        if (graph := graphs.get(call.graph)) is not None:
-            child: Graph | None = graphs.get(call.other)
-            graph.built_nodes[call.node] = child or self._arguments_of(call)
+        if (graph := self._watcher.graphs.get(call.graph)) is not None:
+            graph.built_nodes[call.node] = self._node_of(call)
 
     def _change_node(self, call: Call) -> None:
         graph = self._watcher.graphs.get(call.graph)
-        if graph is not None and call.node in graph.built_nodes:
-            self._set_node(call)
+        if holder := graph and graph.holder_of(call.node):
+            holder.built_nodes[call.node] = self._node_of(call)
         else:  # the node was captured, and which of the graph's work it stood for is not known
             self._graph_destroyed(call)
+
+    def _node_of(self, call: Call) -> Graph | list[tuple[Use, Buffer]]:
+        kind = _CHILD_GRAPH if call.other else ctypes.c_int(call.flags).value
+        if kind == _KERNEL:
+            return self._arguments_of(call)
+        if kind == _CHILD_GRAPH and (child := self._watcher.graphs.get(call.other or call.kernel)):
+            return child.copy()
+        if kind != _EMPTY:
+            self._not_understood(call)
+        return []
 
     def _graph_copied(self, call: Call) -> None:
         if (graph := self._watcher.graphs.get(call.graph)) is None:

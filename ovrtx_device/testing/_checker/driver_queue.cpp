@@ -150,7 +150,8 @@ static void copy_addresses(Call* call, const void* bytes, word size) {
 
 // Keeps each word of a kernel's arguments that could be an address.
 static void copy_arguments(Call* call) {
-    word kernel = call->fields[KERNEL], offset, size = 0, index = 0;
+    if ((int)call->fields[FLAGS]) return;  // it is a graph's node, and no kernel
+    word kernel = call->fields[KERNEL] ? call->fields[KERNEL] : call->fields[SOURCE], offset, size = 0, index = 0;
     if (auto arguments = (const void* const*)call->fields[PARAMETERS]) {
         auto describe = queue.call.cuFuncGetParamInfo;
         if (describe(kernel, 0, &offset, &size)) describe = queue.call.cuKernelGetParamInfo;

@@ -139,7 +139,7 @@ def _compile() -> Callable[[bytes], int]:
     folder, module = Path(build.warp_home, "bin"), b"ovrtx_device_driver_queue"
     llvm = ctypes.CDLL(str(folder / "warp-clang.so"))
     if context.runtime is None and hasattr(llvm, "wp_llvm_set_cpu_block_runtime"):  # or else it loads nothing
-        get_api = ctypes.CFUNCTYPE(ctypes.c_void_p)(("wp_cpu_block_runtime_get_api", ctypes.CDLL(folder / "warp.so")))
+        get_api = ctypes.CFUNCTYPE(ctypes.c_void_p)(("wp_cpu_block_runtime_get_api", ctypes.CDLL(f"{folder}/warp.so")))
         llvm.wp_llvm_set_cpu_block_runtime(ctypes.c_void_p(get_api()))
     with (
         tempfile.TemporaryDirectory() as scratch,

@@ -12,17 +12,16 @@ import warp as wp
 
 from ovrtx_device.testing._checker import torch_operators
 from ovrtx_device.testing._checker.driver_queue import IN_OPERATOR, DriverQueue
-from ovrtx_device.testing._checker.torch_memory import TorchMemory
+from ovrtx_device.testing._checker.torch_memory import Block, TorchMemory
 from ovrtx_device.testing._checker.torch_operators import Operator, hide_from_compiler, hook_this_thread
 from ovrtx_device.testing._checker.torch_waits import TorchWaits
+from ovrtx_device.testing._checker.torch_work import TorchWork, Touch
 from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._intercept.patching import Patches
-from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
-from ovrtx_device.testing._ordering.sites import Site, user_site
+from ovrtx_device.testing._ordering.sites import user_site
 
-_Touch = tuple[Any, str, bool]
-"""A tensor, the words for its use, and whether it is written."""
+_FAILED = object()
 
 
 def has_cuda() -> bool:
@@ -76,25 +75,31 @@ def _hooking_its_thread(start: Callable[[Any], None]) -> Callable[[Any], None]:
     return hooked
 
 
-@functools.cache
-def _has_its_own_memory(kind: Any) -> bool:
-    """False for a subclass such as DTensor, which passes its operators on to the tensors inside it."""
-    return bool(kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__)
+class _HasMemory(dict[type, bool | None]):
+    """``None`` for what is no tensor. False for one such as DTensor, which passes operators on to those inside it."""
+
+    def __missing__(self, kind: Any) -> bool | None:
+        is_tensor = issubclass(kind, torch.Tensor)
+        return self.setdefault(kind, kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ if is_tensor else None)
+
+
+_has_memory = _HasMemory()
 
 
 class _TorchHooks:
     def __init__(self, watcher: GpuWatcher) -> None:
         self._watcher, self.memory = watcher, TorchMemory(watcher)
+        self._work = TorchWork(watcher, self.memory, self.current)
 
     def run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        touches: list[_Touch] = []
+        tensors = []
         for position, name, by, is_written in operator.tensor_parameters:
             value = args[position] if position < len(args) else kwargs.get(name)
-            for tensor in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(tensor, torch.Tensor):
-                    if not _has_its_own_memory(type(tensor)):
-                        return operator.call(args, kwargs)
-                    touches.append((tensor, by, is_written))
+            for tensor in value if type(value) is list else (value,):
+                if (has_memory := _has_memory[type(tensor)]) is False:
+                    return operator.call(args, kwargs)
+                if has_memory:
+                    tensors.append((tensor, by, is_written))
         watcher, thread = self._watcher, threading.get_ident()
         watcher.in_operator[thread], muted = [], watcher.mute(IN_OPERATOR)
         result: Any = _FAILED
@@ -103,7 +108,7 @@ class _TorchHooks:
             return result
         finally:
             watcher.unmute(muted)
-            watcher.tell(self._ran, operator, args, touches, result, thread)
+            watcher.tell_in_passing(self._ran, operator, args, tensors, result, thread)
 
     def current(self, gpu: int) -> Stream:
         return self._watcher.stream(current_stream(gpu), gpu)
@@ -132,68 +137,30 @@ class _TorchHooks:
 
         return lend
 
-    def _meet(self, tensor: Any) -> Any:
-        if isinstance(tensor, torch.Tensor) and (gpu := gpu_of(tensor)) is not None:
-            return self.memory.block_of(tensor.untyped_storage(), gpu, self.current(gpu), user_site())
-        return None
+    def _meet(self, tensor: Any) -> Block | None:
+        if not _has_memory[type(tensor)] or (gpu := gpu_of(tensor)) is None or not tensor.numel():
+            return None
+        if (block := self.memory.block_of(tensor.untyped_storage(), gpu, self.current(gpu), user_site())) is not None:
+            self.memory.buffer_of(block)
+        return block
 
-    def _ran(self, operator: Operator, args: Any, touches: list[_Touch], result: Any, thread: int) -> None:
+    def _ran(self, operator: Operator, args: Any, tensors: list[Any], result: Any, thread: int) -> None:
         """A wait inside an operator, as in ``item()``, comes after its work. So it is noted after that too."""
         watcher = self._watcher
         if result is not _FAILED and not watcher.in_library:
             with torch._C.DisableTorchFunction():  # a subclass, or a mode of the program's, must not notice us
                 if operator.name != "record_stream":
-                    self._describe(operator, touches, result)
-                elif (block := self._meet(args[0])) is not None:
+                    self._work.note(_touches(operator, tensors, result), len(tensors))
+                elif args[0].layout is torch.strided and (block := self._meet(args[0])) is not None:
                     block.recorded_streams = (*{*block.recorded_streams, self.stream_of(cuda_stream(args[1]))},)
         for note in watcher.in_operator.pop(thread, ()):
             note()
 
-    def _describe(self, operator: Operator, touches: list[_Touch], result: Any) -> None:
-        watcher, given = self._watcher, {id(tensor) for tensor, _, _ in touches}
-        for value in result if isinstance(result, list | tuple) else (result,):
-            for tensor in value if isinstance(value, list | tuple) else (value,):
-                if isinstance(tensor, torch.Tensor) and id(tensor) not in given and _has_its_own_memory(type(tensor)):
-                    touches.append((tensor, operator.by, True))
-        gpus = [gpu_of(tensor) for tensor, _, _ in touches]
-        streams = {gpu: self.current(gpu) for gpu in dict.fromkeys(gpus) if gpu is not None}
-        first = next(iter(streams.values()), None)
-        work: dict[Stream | None, list[tuple[Use, Buffer]]] = {}
-        site: Site | None = None
-        storages = []
-        for (tensor, by, is_written), gpu in zip(touches, gpus, strict=True):
-            stream = first if gpu is None else streams[gpu]
-            try:
-                storage, view = tensor.untyped_storage(), _view_of(tensor)
-            except RuntimeError:  # it has no plain memory
-                if gpu is not None and not tensor._is_zerotensor():
-                    watcher.report.not_seen["torch's sparse and nested tensors"] += 1
-                continue
-            if view.is_empty or (by is operator.by and storage in storages):  # or the result is an argument's view
-                continue
-            storages.append(storage)
-            is_known_host_memory = gpu is None and watcher.buffers.find_seen(view.address) is not None
-            if stream is None and not is_known_host_memory:
-                continue
-            site, use = site or user_site(), Use(view, by, not is_written, is_written, anywhere=True)
-            block = None if is_known_host_memory else self.memory.block_of(storage, gpu, stream, site)
-            if block is None:
-                if gpu is not None or is_known_host_memory:
-                    work.setdefault(stream, []).extend(watcher.locate(stream, [use], site))
-                continue
-            work.setdefault(stream, []).append((use, block.buffer))
-            if stream is not block.stream and stream and watcher.queue is None and stream not in block.recorded_streams:
-                block.recorded_streams += (stream,)  # autograd and NCCL call record_stream where only the driver sees
-        for stream, located in work.items():
-            assert site is not None
-            watcher.located_work("torch operators", stream, located, site)
 
-
-_FAILED = object()
-
-
-def _view_of(tensor: Any) -> View:
-    if tensor.is_contiguous():
-        return View(tensor.data_ptr(), (tensor.nbytes,), (1,), 1)
-    size = tensor.element_size()
-    return View(tensor.data_ptr(), tuple(tensor.shape), tuple([step * size for step in tensor.stride()]), size)
+def _touches(operator: Operator, tensors: list[Any], result: Any) -> list[Touch]:
+    touches = [(tensor, gpu_of(tensor), by, is_written) for tensor, by, is_written in tensors]
+    for value in result if isinstance(result, (list, tuple)) else (result,):
+        for tensor in value if type(value) is list else (value,):
+            if _has_memory[type(tensor)]:
+                touches.append((tensor, gpu_of(tensor), operator.by, True))
+    return touches

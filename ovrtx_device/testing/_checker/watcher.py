@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from types import TracebackType
-from typing import Any
+from typing import Any, Protocol
 
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import Cuda, StreamFacts
 from ovrtx_device.testing._checker.driver_queue import WHOLLY, Call, DriverQueue
+from ovrtx_device.testing._checker.guard import Guard
 from ovrtx_device.testing._checker.memory import RealBuffers
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._ordering.accesses import Buffer, Use
@@ -24,41 +23,17 @@ from ovrtx_device.testing._ordering.tracker import RepeatedUses, Tracker
 
 _MOST_GPUS = 64
 _PER_THREAD_STREAM = 2
+_NOWHERE = Site("", 0)
 
 
-class _Guard:
-    """Lets one thread at a time do bookkeeping, and keeps an exception in it away from the program.
+class Backlog(Protocol):
+    """Operators that the tracker has not been told of yet. ``torch_work`` says why."""
 
-    The garbage collector is held off meanwhile, because a finalizer that frees an array would report in the middle.
-    """
+    stream: Stream | None
 
-    def __init__(self, report: Report, catch_up: Callable[[], None]) -> None:
-        """``catch_up`` runs first, unless the thread is in the middle of bookkeeping already."""
-        self._report, self._catch_up, self._lock = report, catch_up, threading.RLock()
-        self._collecting: list[bool] = []
+    def file(self, *, with_freed: bool = True) -> None: ...
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._collecting.append(gc.isenabled())
-        gc.disable()
-        if len(self._collecting) == 1:
-            try:
-                self._catch_up()
-            except BaseException as error:
-                if not isinstance(error, Exception):
-                    self.__exit__(None, None, None)
-                    raise
-                self._report.give_up(error)
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        try:
-            if isinstance(error, Exception):
-                self._report.give_up(error)
-        finally:
-            if self._collecting.pop():
-                gc.enable()
-            self._lock.release()
-        return isinstance(error, Exception)
+    def drop(self) -> None: ...
 
 
 class GpuWatcher:
@@ -83,7 +58,9 @@ class GpuWatcher:
         self._note_call: Callable[[Call], None] = lambda call: None
         self._without_driver: list[Callable[[], object]] = []
         self._catching_up: int | None = None  # which thread is
-        self._ordering, self._guard = self.tracker.ordering, _Guard(report, self._read_queue)
+        self._backlog: Backlog | None = None
+        self._ordering = self.tracker.ordering
+        self._make_guards()
         self.serves_a_run = False
         self._streams: dict[object, Stream] = {}
         self._guessed: set[int] = set()  # handles that were first met during a capture
@@ -95,10 +72,10 @@ class GpuWatcher:
 
     def forked(self) -> None:
         """A child can use CUDA only if its parent has not. Another of the parent's threads may have held the lock."""
-        self._guard = _Guard(self.report, self._read_queue)
+        self._make_guards()
         self.report.is_watching &= self.serves_a_run and not self.tracker.operations
 
-    def guarded(self) -> _Guard:
+    def guarded(self) -> Guard:
         return self._guard
 
     def tell(self, note: Callable[..., Any], *args: Any) -> Any:
@@ -107,6 +84,25 @@ class GpuWatcher:
             with self._guard:
                 return note(*args)
         return None
+
+    def tell_in_passing(self, note: Callable[..., Any], *args: Any) -> None:
+        """As ``tell``, for bookkeeping that leaves the backlog as it is, or files it by itself."""
+        if self.report.is_watching:
+            with self._guard_in_passing:
+                note(*args)
+
+    def begin_backlog(self, backlog: Backlog, stream: Stream) -> bool:
+        """Whether the next operators on ``stream`` may wait in one. Only the driver tells when memory changes hands."""
+        if self.queue is None or self._captures or not self._ordering.follows_all_work(stream):
+            return False
+        self.tracker.record(stream, [], site=_NOWHERE)  # so that a wait for the stream covers what it waits for
+        self._backlog = backlog
+        return True
+
+    def file_backlog(self, *, with_freed: bool = True) -> None:
+        if (backlog := self._backlog) is not None:
+            self._backlog = None
+            backlog.file(with_freed=with_freed)
 
     def catch_up(self) -> None:
         """Note the driver's calls so far. All bookkeeping starts with that, so it keeps the order of the program."""
@@ -217,6 +213,9 @@ class GpuWatcher:
         """The host has waited for a stream, an event or a whole GPU."""
         if not self.in_library:
             self.report.watched["host waits"] += 1
+            if (backlog := self._backlog) and backlog.stream and what in (backlog.stream, backlog.stream.gpu):
+                backlog.drop()
+            self.file_backlog()
             self.host_wait(self._ordering.work_behind(what))
 
     def host_wait(self, clock: Clock) -> None:
@@ -272,11 +271,11 @@ class GpuWatcher:
     def work(self, what: str, stream: Stream | None, uses: Sequence[Use]) -> None:
         """Note one operation of ``stream``, or of the host, and count it among ``what`` was watched."""
         if not self.in_library:
+            self.report.watched[what] += 1
             site = user_site()
-            self.located_work(what, stream, self.locate(stream, uses, site), site)
+            self.located_work(stream, self.locate(stream, uses, site), site)
 
-    def located_work(self, what: str, stream: Stream | None, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
-        self.report.watched[what] += 1
+    def located_work(self, stream: Stream | None, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
         if stream is not None and (graph := self._captures.get(stream)):
             graph.add_work(stream, located, site)
         else:
@@ -305,6 +304,14 @@ class GpuWatcher:
         elif not self.in_library:
             self.report.watched["graph replays"] += 1
             graph.replay(self.tracker, stream, site, self.graph_owned)
+
+    def _make_guards(self) -> None:
+        self._guard_in_passing = Guard(self.report, self._read_queue)
+        self._guard = self._guard_in_passing.beginning_with(self._file_everything)
+
+    def _file_everything(self) -> None:
+        self._read_queue()
+        self.file_backlog()
 
     def _read_queue(self) -> None:
         if self.queue is None or not self.queue.shared.latest:

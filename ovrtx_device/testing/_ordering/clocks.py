@@ -8,10 +8,12 @@ waited for, since that precedes all later work. And a stream that follows the en
 from __future__ import annotations
 
 import collections
+import itertools
+import weakref
 from dataclasses import dataclass, field
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Timeline:
     stream: Stream
     """The stream that added the last operation."""
@@ -70,6 +72,7 @@ class Ordering:
         # For each GPU, all that is queued on it, and the part of that which its default stream waits for.
         self._queued: dict[int, Clock] = collections.defaultdict(dict)
         self._queued_blocking: dict[int, Clock] = collections.defaultdict(dict)
+        self._queued_later: weakref.WeakSet[Timeline] = weakref.WeakSet()
 
     def new_stream(self, gpu: int, *, blocking: bool, priority: int = 0) -> Stream:
         self._stream_counts[gpu] += 1
@@ -82,6 +85,12 @@ class Ordering:
         if stream is default:
             return joined(self._queued_blocking[stream.gpu])
         return joined(stream.clock, default.clock) if stream.blocking and default.clock else joined(stream.clock)
+
+    def follows_all_work(self, stream: Stream) -> bool:
+        """Whether the next operation on ``stream`` would come after every other."""
+        clock = self.ahead_of(stream)
+        timelines = itertools.chain(self._queued_later, *self._queued.values())
+        return all(timeline.over_by(clock) >= timeline.length for timeline in timelines)
 
     def default_stream_waits_for(self, gpu: int, timeline: Timeline, count: int) -> bool:
         return timeline.over_by(self._queued_blocking[gpu]) >= count
@@ -99,6 +108,8 @@ class Ordering:
         clock[timeline] = timeline.length
         for queued in self._totals_of(stream):
             queued[timeline] = timeline.length
+        if stream.is_queued_later:
+            self._queued_later.add(timeline)
         stream.clock = clock
         return timeline
 

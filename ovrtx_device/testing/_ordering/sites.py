@@ -60,13 +60,15 @@ _sites: dict[object, tuple[Site, object]] = {}
 """By code object and instruction, since finding a line is slow in a long function. The code is kept with its id."""
 
 
+_passed_over: set[str] = set()  # installed files, of which a training run has dozens on its stack
 _LIBRARY, _RUNNER, _USER = range(3)
 
 
 @functools.cache
 def _role_of(module: str | None) -> int:
+    """Code with no module was generated, as the launchers of ``torch.compile`` are."""
     name = f"{module}."
-    if name.startswith(_LIBRARIES) and not name.startswith(_PROGRAMS):
+    if module is None or (name.startswith(_LIBRARIES) and not name.startswith(_PROGRAMS)):
         return _LIBRARY
     return _RUNNER if name.startswith(_RUNNERS) and module != "unittest.mock" else _USER
 
@@ -82,9 +84,14 @@ def user_site(start: FrameType | None = None) -> Site:
     frame = _innermost(start or sys._getframe(1))
     if is_installed(frame.f_code.co_filename):
         outer = frame.f_back
-        while outer is not None and (role := _role_of(outer.f_globals.get("__name__"))) != _RUNNER:
-            if role == _USER and not is_installed(outer.f_code.co_filename):
-                return _site_of(frame, _site_of(outer, None))
+        while outer is not None:
+            if (file := outer.f_code.co_filename) not in _passed_over:
+                if (role := _role_of(outer.f_globals.get("__name__"))) == _RUNNER:
+                    break
+                if is_installed(file):
+                    _passed_over.add(file)
+                elif role == _USER:
+                    return _site_of(frame, _site_of(outer, None))
             outer = outer.f_back
     return _site_of(frame, None)
 

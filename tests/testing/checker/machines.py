@@ -15,6 +15,7 @@ from ovrtx_device.testing._checker.cupti import CannotListen
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._checker.summary import summary_of
 from ovrtx_device.testing._ordering.reports import text_of_finding
+from ovrtx_device.testing._ordering.watcher import running_watcher
 from ovrtx_device.testing._simulation.kernels import EntryPoint
 from ovrtx_device.testing._simulation.running import running_driver
 
@@ -197,8 +198,10 @@ class TorchStandIn:
         return wp.to_torch(wp.array(ptr=array.ptr, shape=array.shape, dtype=array.dtype, device="cpu"))
 
     def reallocate(self, tensors):
+        running_watcher().catch_up()  # which gives the tensor the reference that calls back
         for reference in weakref.getweakrefs(tensors[0].untyped_storage()):
-            reference.__callback__(reference)
+            if reference.__callback__:
+                reference.__callback__(reference)
         return True
 
     def record_stream(self, tensor, stream):
@@ -206,5 +209,6 @@ class TorchStandIn:
         tensor.record_stream(self.torch.Stream(device="cpu"))
 
     def _gpu_of(self, tensor):
-        allocation = self._cuda.allocation_at(tensor.data_ptr())
+        has_memory = tensor.layout is self.torch.strided and not tensor._is_zerotensor()
+        allocation = self._cuda.allocation_at(tensor.data_ptr()) if has_memory else None
         return allocation and allocation.gpu

@@ -13,7 +13,8 @@ _NAMES = """
     cuStreamQuery cuEventQuery cuLaunchHostFunc cuLaunchKernel cuLaunchKernel_ptsz cuLaunchKernelEx cuMemcpyAsync
     cuMemcpyDtoHAsync_v2 cuMemcpyDtoH_v2 cuMemcpyDtoD_v2 cuMemcpy2DAsync_v2 cuMemsetD32Async cuStreamBeginCapture_v2
     cuStreamEndCapture cuGraphCreate cuGraphAddKernelNode_v2 cuGraphAddChildGraphNode cuGraphInstantiateWithFlags
-    cuGraphExecKernelNodeSetParams_v2 cuGraphDestroy cuGraphLaunch
+    cuGraphExecKernelNodeSetParams_v2 cuGraphDestroy cuGraphLaunch cuGraphAddNode_v2 cuGraphExecNodeSetParams
+    cuMemFreeAsync
 """.split()  # noqa: SIM905
 _WORD, _WORDS, _INT = ctypes.c_uint64, ctypes.POINTER(ctypes.c_uint64), ctypes.POINTER(ctypes.c_int)
 _NON_BLOCKING = _INVALID_VALUE = 1
@@ -93,7 +94,7 @@ class PlayedDriver:
         kept, status, correlation = [], ctypes.c_int(result), _WORD()
         data = _CallbackData(0, b"", _pack(parameters, kept), ctypes.addressof(status), b"saxpy")
         data.kept = ctypes.addressof(correlation)
-        for data.is_exit in (0, 1):  # noqa: B020
+        for data.is_exit in (0, 1):
             self.callback(None, 1, number, ctypes.addressof(data))
 
     def _answer(self, out, value):

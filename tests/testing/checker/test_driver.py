@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import gc
+import random
 import sys
 import threading
 import time
@@ -17,6 +18,7 @@ from ovrtx_device.testing._checker.api import watching
 from ovrtx_device.testing._checker.driver_queue import driver_queue
 from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._checker.summary import summary_of
+from ovrtx_device.testing._checker.watcher import GpuWatcher
 from ovrtx_device.testing._ordering.library_calls import library_call
 from ovrtx_device.testing._ordering.watcher import running_watcher
 from tests.gpu_support import non_blocking_stream
@@ -27,6 +29,7 @@ from tests.testing.checker.played_driver import PlayedDriver
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the driver is watched only on Linux")
 both_ways = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
 NOT_READY, PAGEABLE, EVENT = 600, 1 << 33, 4096
+KERNEL_NODE, GRAPH_NODE = 0, 4
 
 
 @pytest.fixture
@@ -271,19 +274,26 @@ def test_a_capture_that_fails_is_over(driver):
 
 @pytest.mark.parametrize("repointed", [True, False])
 @pytest.mark.parametrize("nested", [True, False])
-def test_a_graph_that_is_built_node_by_node(driver, nested, repointed):
+@pytest.mark.parametrize("calls", ["for each type of node", "for any node"])
+def test_a_graph_that_is_built_node_by_node(driver, calls, nested, repointed):
     def kernel_node(array):
         kernel, arguments = driver.kernel(array.ptr)
-        return [kernel, 1, 1, 1, 1, arguments, 0]
+        return [kernel, 1, 1, 1, 1, arguments, 0, 0]
 
     with scene(driver, not repointed and "race") as (ours, theirs, a, b):
         graph, outer, node, executable = (driver.handle() for _ in range(4))
         driver.cuGraphCreate([graph], 0)
-        driver.cuGraphAddKernelNode_v2([node], graph, 0, 0, kernel_node(b if nested and repointed else a))
         driver.cuGraphCreate([outer], 0)
-        driver.cuGraphAddChildGraphNode([driver.handle()], outer, 0, 0, graph)
+        if calls == "for any node":
+            driver.cuGraphAddNode_v2([node], graph, 0, 0, 0, [KERNEL_NODE, 0, *kernel_node(a)])
+            driver.cuGraphAddNode_v2([driver.handle()], outer, 0, 0, 0, [GRAPH_NODE, 0, graph, *[0xBAD] * 7])
+        else:
+            driver.cuGraphAddKernelNode_v2([node], graph, 0, 0, kernel_node(a))
+            driver.cuGraphAddChildGraphNode([driver.handle()], outer, 0, 0, graph)
         driver.cuGraphInstantiateWithFlags([executable], outer if nested else graph, 0)
-        if repointed and not nested:
+        if repointed and calls == "for any node":
+            driver.cuGraphExecNodeSetParams(executable, node, [KERNEL_NODE, 0, *kernel_node(b)])
+        elif repointed:
             driver.cuGraphExecKernelNodeSetParams_v2(executable, node, kernel_node(b))
         fill(a, ours)
         driver.cuGraphLaunch(executable, theirs)
@@ -342,6 +352,49 @@ def test_an_operator_is_described_once_and_its_wait_comes_after_it(driver, monke
     assert "CuPy kernels" not in driver.report.watched
 
 
+@pytest.mark.torch
+def test_skipping_the_operators_that_cannot_race_loses_no_finding(driver, monkeypatch):
+    def findings_of(seed):
+        choose = random.Random(seed).choice
+        with watching(report := Report(), driver.machine.cuda):
+            tensors, streams = (
+                [t.zeros(8) for _ in range(3)],
+                [t.Stream(), t.Stream(), types.SimpleNamespace(cuda_stream=0)],
+            )
+            stream = streams[0]
+            for _ in range(25):
+                one, other, handle = choose(tensors), choose(tensors), choose(streams).cuda_stream
+                stream = choose([stream] * 6 + streams)
+                with t.stream(stream):
+                    match choose(range(9)):
+                        case 0 | 1 | 2:
+                            one.copy_(other) if one is not other else one.neg_()
+                        case 3 | 4:
+                            one[0].item()
+                        case 5:
+                            driver.launch(handle, one.data_ptr())
+                        case 6:
+                            FENCES["an event"](driver, handle, stream.cuda_stream)
+                        case 7:
+                            driver.cuCtxSynchronize_v2(0)
+                        case 8:
+                            driver.cuStreamSynchronize(handle)
+        assert report.fault is None, report.fault
+        return [
+            (each["kind"], each["count"], [step["line"] for step in each["steps"]])
+            for each in report.as_json()["findings"]
+        ]
+
+    t, dropped = TorchStandIn(driver.machine.cuda, monkeypatch), []
+    t.wait_in_operator, finish = driver.cuStreamSynchronize, GpuWatcher.finish
+    monkeypatch.setattr(GpuWatcher, "finish", lambda self, what: (dropped.append(self._backlog), finish(self, what)))
+    with_a_backlog = [findings_of(seed) for seed in range(150)]
+    assert sum(map(bool, dropped)) > 150
+    assert sum(map(len, with_a_backlog)) > 150
+    monkeypatch.setattr(GpuWatcher, "begin_backlog", lambda *_: False)
+    assert with_a_backlog == [findings_of(seed) for seed in range(150)]
+
+
 def test_a_profiler_that_starts_gets_cupti_and_the_check_goes_on(driver, monkeypatch):
     profiler = types.SimpleNamespace(start_trace=lambda: driver.callback)
     monkeypatch.setitem(sys.modules, "jax.profiler", profiler)
@@ -358,11 +411,10 @@ def test_a_profiler_that_starts_gets_cupti_and_the_check_goes_on(driver, monkeyp
 
 
 def test_calls_that_were_lost_end_the_check(driver):
-    with watching(report := Report(), driver.machine.cuda):
-        with running_watcher().guarded():
-            driver.cuCtxSynchronize_v2(0)
-            driver_queue().shared.length = 10**6
-            driver.cuCtxSynchronize_v2(0)
+    with watching(report := Report(), driver.machine.cuda), running_watcher().guarded():
+        driver.cuCtxSynchronize_v2(0)
+        driver_queue().shared.length = 10**6
+        driver.cuCtxSynchronize_v2(0)
     assert "faster than they could be read" in report.fault
 
 

@@ -15,7 +15,7 @@ from tests.gpu_support import delay, non_blocking_stream
 from tests.processes import python, story
 from tests.support import needs
 from tests.testing import kernels
-from tests.testing.checker.machines import Machine
+from tests.testing.checker.machines import CudaWithoutCupti, Machine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 both_ways = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
@@ -82,9 +82,17 @@ def triton_copy(torch):
 def nccl_gather(torch):
     import torch.distributed as dist
 
-    if not dist.is_initialized():
-        dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     return lambda tensor: (out := torch.empty_like(tensor), dist.all_gather_into_tensor(out, tensor)) and out
+
+
+@pytest.fixture(autouse=True)
+def no_process_group_afterwards():
+    import torch.distributed as dist
+
+    yield
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 READERS = {
@@ -155,12 +163,11 @@ def test_a_tensor_that_torch_uses_on_another_stream_needs_record_stream(cure):
         torch.cuda.synchronize()
 
 
-def test_autograd_across_streams_raises_no_alarm(machine):
+@pytest.mark.parametrize("cuda", [None, CudaWithoutCupti()], ids=["with CUPTI", "without"])
+def test_autograd_across_streams_raises_no_alarm(cuda):
     import torch
 
-    if not machine.is_real:
-        pytest.skip("torch's stand-in has no autograd streams")
-    with machine.checked():
+    with Machine(cuda).checked():
         first, second = torch.nn.Linear(512, 512).cuda(), torch.nn.Linear(512, 512).cuda()
         main, side = torch.cuda.current_stream(), torch.cuda.Stream()
         for _ in range(50):
@@ -190,7 +197,8 @@ PROGRAMS = {
         import torch, torch.distributed as dist
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
         torch.manual_seed(0)
-        layers = torch.nn.Conv2d(3, 16, 3), torch.nn.BatchNorm2d(16), torch.nn.GELU(), torch.nn.Flatten(), torch.nn.Linear(576, 1)
+        nn = torch.nn
+        layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.GELU(), nn.Flatten(), nn.Linear(576, 1)
         model = torch.compile(torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(*layers).cuda()))
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         for batch in torch.utils.data.DataLoader(torch.randn(640, 3, 8, 8), 16, num_workers=2, pin_memory=True):

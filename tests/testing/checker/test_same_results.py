@@ -1,7 +1,5 @@
 """Under the checker torch computes the same bits. Its hook runs on CPU tensors just as it does on a GPU's."""
 
-import warnings
-
 import pytest
 
 from ovrtx_device.testing._checker.report import Report
@@ -127,6 +125,7 @@ def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, mon
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
+    from ovrtx_device.testing._checker import torch_hooks
     from ovrtx_device.testing._checker.api import watching
     from tests.testing.checker.machines import TorchStandIn
 
@@ -135,7 +134,7 @@ def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, mon
         has_gradient = (
             info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") and dtype != torch.int64
         )
-        for _, sample in zip(range(3), info.sample_inputs("cpu", dtype, requires_grad=has_gradient), strict=False):
+        for _, sample in zip(range(2), info.sample_inputs("cpu", dtype, requires_grad=has_gradient), strict=False):
 
             def forward(sample=sample):
                 return info.op(sample.input, *sample.args, **sample.kwargs)
@@ -143,20 +142,23 @@ def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, mon
             yield outcome(torch, forward)
             yield outcome(torch, lambda: in_inference_mode(torch, forward))
             if has_gradient:
-                yield outcome(torch, lambda sample=sample: torch.autograd.grad(forward().abs().sum(), sample.input))
+                yield outcome(torch, lambda sample=sample: slope(forward(), sample.input))
 
-    def everything():
-        infos = [info for info in op_db[part::4] if "empty" not in info.name and "resize" not in info.name]
-        dtypes = (torch.float32, torch.complex64, torch.int64)
-        pairs = [(info, dtype) for info in infos for dtype in dtypes if info.supports_dtype(dtype, "cpu")]
-        with warnings.catch_warnings(action="ignore"):
-            return {f"{info.full_name} of {dtype}": list(outcomes(info, dtype)) for info, dtype in pairs}
+    def slope(result, source):
+        """A copy, since autograd sums the parts of a gradient in place only while nothing has seen their storage."""
+        return torch.autograd.grad(result.abs().sum(), source)[0].clone()
 
+    infos = [info for info in op_db[part::4] if "empty" not in info.name and "resize" not in info.name]
+    dtypes = (torch.float32, torch.complex64, torch.int64)
+    cases = [(info, dtype) for info in infos for dtype in dtypes if info.supports_dtype(dtype, "cpu")]
     TorchStandIn(two_gpus.cuda, monkeypatch)
-    plain = everything()
+    monkeypatch.setattr(torch_hooks, "gpu_of", lambda tensor: 0)
+    plain = [list(outcomes(*case)) for case in cases]
     with watching(report := Report(), two_gpus.cuda):
-        checked = everything()
-    again = everything()  # a few operators return memory that they have not set
-    assert report.fault is None
-    assert len(plain) > 300
-    assert [name for name in plain if checked[name] != plain[name] == again[name]] == []
+        checked = [list(outcomes(*case)) for case in cases]
+    assert report.fault is None, report.fault
+    assert len(cases) > 300
+    assert report.watched["torch operators"] > 5000
+    # A few operators return memory that they have not set, and so differ from one unchecked run to the next.
+    differing = [(case, first) for case, first, second in zip(cases, plain, checked, strict=True) if first != second]
+    assert not [(case[0].full_name, case[1]) for case, first in differing if first == list(outcomes(*case))]

@@ -172,13 +172,16 @@ def test_the_host_reads_a_pinned_tensor_before_the_copy_lands(machine, torch_on,
 
 @both_ways
 def test_the_work_inside_a_custom_operator_is_seen(machine, torch_on, fenced):
+    def negate(x):
+        x.neg_()
+
     torch = torch_on.torch
     with (
         two_streams(machine, torch_on, not fenced and "race") as (first, second, warp_stream, tensor),
         torch.library._scoped_library("mine", "DEF") as library,
     ):
         library.define("negate(Tensor(a!) x) -> ()")
-        library.impl("negate", lambda x: None if x.neg_() is None else None, "CompositeExplicitAutograd")
+        library.impl("negate", negate, "CompositeExplicitAutograd")
         with torch_on.stream(first):
             torch.ops.mine.negate(tensor)
         if fenced:
