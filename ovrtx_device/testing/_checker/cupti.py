@@ -24,6 +24,7 @@ _LIBRARIES = {
     "torch": r"/libtorch[^/]*$",
     "NCCL": r"/libnccl[^/]*$",
     "JAX": r"/(jax_plugins|jax_cuda\w+|jaxlib)/",
+    "cuda.bindings": r"/cuda/(bindings|core)/",
     "CuPy": r"/cupy\w*/",
     "Triton": r"/triton/|triton_launcher[^/]*$|/cuda_utils\.[^/]*$",
 }

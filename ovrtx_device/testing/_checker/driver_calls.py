@@ -137,6 +137,7 @@ class _DriverCalls:
                 self.layouts[number] = _layout_of(meaning, name.endswith(("_ptsz", "_ptds")))
                 self._methods[number] = getattr(self, meaning.method)
         self._lifetimes = (self._stream_created, self._stream_destroyed, self._event_destroyed)
+        self._may_join_the_backlog = (self._launch, self._copy, self._blocking_copy, self._fill)
         self._mind_the_backlog = (self._finish, self._finish_gpu, self._memory_freed)
 
     def note(self, call: Call) -> None:
@@ -146,7 +147,9 @@ class _DriverCalls:
             self._note(call)
 
     def _note(self, call: Call) -> None:
-        if (method := self._methods[call.number]) not in self._mind_the_backlog:
+        if (method := self._methods[call.number]) in self._may_join_the_backlog:
+            self._watcher.file_backlog(unless_on=self._stream(call))
+        elif method not in self._mind_the_backlog:
             self._watcher.file_backlog()
         method(call)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Callable
 
 from ovrtx_device.testing._checker.cuda import Cuda
 from ovrtx_device.testing._ordering.accesses import Buffer, BufferIndex
@@ -19,6 +20,8 @@ class RealBuffers(BufferIndex):
     def __init__(self, cuda: Cuda) -> None:
         super().__init__()
         self._cuda = cuda
+        self.index_tensors: Callable[[int], None] = lambda address: None
+        """Adds the torch tensor at an address, if there is one. Tensors are not added until something needs them."""
         self._serials: weakref.WeakKeyDictionary[Buffer, int] = weakref.WeakKeyDictionary()
         self._unseen: collections.OrderedDict[int, Buffer] = collections.OrderedDict()  # by the driver's serial
         self._freed: collections.deque[Buffer] = collections.deque()
@@ -30,7 +33,9 @@ class RealBuffers(BufferIndex):
         super().add(buffer)
 
     def find(self, address: int) -> Buffer | None:
-        buffer = super().find(address)
+        if (buffer := super().find(address)) is None or buffer.ended:
+            self.index_tensors(address)
+            buffer = super().find(address)
         if buffer is not None and buffer.ended:
             allocation = self._cuda.allocation_at(address)
             if allocation is not None and allocation.serial != self._serials.get(buffer):

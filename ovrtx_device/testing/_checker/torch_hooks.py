@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
 import warp as wp
 
-from ovrtx_device.testing._checker import torch_operators
+from ovrtx_device.testing._checker import torch_operators, torch_work
 from ovrtx_device.testing._checker.driver_queue import IN_OPERATOR, DriverQueue
 from ovrtx_device.testing._checker.torch_memory import Block, TorchMemory
 from ovrtx_device.testing._checker.torch_operators import Operator, hide_from_compiler, hook_this_thread
@@ -21,15 +23,9 @@ from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.sites import user_site
 
-_FAILED = object()
-
 
 def has_cuda() -> bool:
     return torch.version.cuda is not None
-
-
-def gpu_of(tensor: Any) -> int | None:
-    return tensor.get_device() if tensor.is_cuda else None
 
 
 def current_stream(gpu: int) -> int:
@@ -54,6 +50,8 @@ def watch_torch(patches: Patches, watcher: GpuWatcher) -> None:
     patches.replace(torch.cuda.Event, "query", functools.partial(hooks.polling, lambda e: watcher.event(e.cuda_event)))
     patches.replace(torch.cuda.Stream, "query", functools.partial(hooks.polling, hooks.stream_of))
     patches.replace(wp, "from_torch", hooks.lending)
+    patches.replace(torch.Tensor, "__dlpack__", hooks.lending)
+    patches.replace(torch.Tensor, "__cuda_array_interface__", lambda old: property(hooks.lending(old.fget)))
     patches.callback(hooks.memory.forget)
     if torch_operators.register_kernels() is None:
         watcher.report.not_seen["what torch's operators read and write, because their dispatch key is taken"] += 1
@@ -92,23 +90,30 @@ class _TorchHooks:
         self._work = TorchWork(watcher, self.memory, self.current)
 
     def run(self, operator: Operator, args: Any, kwargs: Any) -> Any:
-        tensors = []
+        touches: list[Touch] = []
         for position, name, by, is_written in operator.tensor_parameters:
             value = args[position] if position < len(args) else kwargs.get(name)
             for tensor in value if type(value) is list else (value,):
                 if (has_memory := _has_memory[type(tensor)]) is False:
                     return operator.call(args, kwargs)
                 if has_memory:
-                    tensors.append((tensor, by, is_written))
+                    touches.append((tensor, by, is_written))
         watcher, thread = self._watcher, threading.get_ident()
         watcher.in_operator[thread], muted = [], watcher.mute(IN_OPERATOR)
-        result: Any = _FAILED
         try:
             result = operator.call(args, kwargs)
-            return result
-        finally:
+        except BaseException:
             watcher.unmute(muted)
-            watcher.tell_in_passing(self._ran, operator, args, tensors, result, thread)
+            watcher.tell_in_passing(self._ran, operator, args, [], 0, thread, None)
+            raise
+        watcher.unmute(muted)
+        arguments = len(touches)
+        for value in result if type(result) is tuple else (result,):
+            for tensor in value if type(value) is list else (value,):
+                if _has_memory[type(tensor)]:
+                    touches.append((tensor, operator.by, True))
+        watcher.tell_in_passing(self._ran, operator, args, touches, arguments, thread, sys._getframe(1).f_back)
+        return result
 
     def current(self, gpu: int) -> Stream:
         return self._watcher.stream(current_stream(gpu), gpu)
@@ -126,41 +131,37 @@ class _TorchHooks:
 
         return poll
 
-    def lending(self, from_torch: Callable[..., Any]) -> Callable[..., Any]:
-        """Warp may be the first to use a tensor, which then no operator has shown."""
+    def lending(self, export: Callable[..., Any]) -> Callable[..., Any]:
+        """Another library may be the first to use a tensor, which then no operator has shown."""
 
-        @functools.wraps(from_torch)
-        def lend(t: Any, *args: Any, **kwargs: Any) -> Any:
-            array = from_torch(t, *args, **kwargs)
-            self._watcher.tell(self._meet, t)
-            return array
+        @functools.wraps(export)
+        def lend(t: Any, *args: Any, **kwargs: Any) -> Any:  # wp.from_torch calls it t
+            exported = export(t, *args, **kwargs)
+            with torch._C.DisableTorchFunction():
+                self._watcher.tell(self._meet, t)
+            return exported
 
         return lend
 
     def _meet(self, tensor: Any) -> Block | None:
-        if not _has_memory[type(tensor)] or (gpu := gpu_of(tensor)) is None or not tensor.numel():
+        if not _has_memory[type(tensor)] or (gpu := torch_work.gpu_of(tensor)) < 0 or not tensor.numel():
+            return None
+        if tensor.layout is not torch.strided:
             return None
         if (block := self.memory.block_of(tensor.untyped_storage(), gpu, self.current(gpu), user_site())) is not None:
             self.memory.buffer_of(block)
         return block
 
-    def _ran(self, operator: Operator, args: Any, tensors: list[Any], result: Any, thread: int) -> None:
+    def _ran(
+        self, operator: Operator, args: Any, touches: list[Touch], arguments: int, thread: int, caller: FrameType | None
+    ) -> None:
         """A wait inside an operator, as in ``item()``, comes after its work. So it is noted after that too."""
         watcher = self._watcher
-        if result is not _FAILED and not watcher.in_library:
+        if touches and not watcher.in_library:
             with torch._C.DisableTorchFunction():  # a subclass, or a mode of the program's, must not notice us
                 if operator.name != "record_stream":
-                    self._work.note(_touches(operator, tensors, result), len(tensors))
-                elif args[0].layout is torch.strided and (block := self._meet(args[0])) is not None:
+                    self._work.note(touches, arguments, caller)
+                elif (block := self._meet(args[0])) is not None:
                     block.recorded_streams = (*{*block.recorded_streams, self.stream_of(cuda_stream(args[1]))},)
         for note in watcher.in_operator.pop(thread, ()):
             note()
-
-
-def _touches(operator: Operator, tensors: list[Any], result: Any) -> list[Touch]:
-    touches = [(tensor, gpu_of(tensor), by, is_written) for tensor, by, is_written in tensors]
-    for value in result if isinstance(result, (list, tuple)) else (result,):
-        for tensor in value if type(value) is list else (value,):
-            if _has_memory[type(tensor)]:
-                touches.append((tensor, gpu_of(tensor), operator.by, True))
-    return touches

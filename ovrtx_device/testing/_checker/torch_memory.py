@@ -45,8 +45,10 @@ class TorchMemory:
     def __init__(self, watcher: GpuWatcher) -> None:
         self._watcher, self._buffers = watcher, watcher.buffers
         self._blocks: dict[int, Block] = {}  # the latest at each address
+        self._without_buffer: dict[int, Block] = {}
         self._indexed: dict[int, _Indexed] = {}
         self._tidy_at = _FEW_BLOCKS
+        self._buffers.index_tensors = self._index
 
     def block_of(self, storage: Any, gpu: int | None, stream: Stream, site: Site) -> Block | None:
         """``None`` if the storage is pageable, or borrowed, as from Warp."""
@@ -57,8 +59,9 @@ class TorchMemory:
             return None
         if len(self._blocks) > self._tidy_at:
             self._blocks = {address: block for address, block in self._blocks.items() if block() is not None}
+            self._without_buffer = {address: block for address, block in self._blocks.items() if not block.buffer}
             self._tidy_at = 2 * len(self._blocks) + _FEW_BLOCKS
-        block = self._blocks[address] = Block(storage)
+        block = self._blocks[address] = self._without_buffer[address] = Block(storage)
         block.address, block.size, block.gpu, block.site, block.stream = address, size, gpu, site, stream
         block.buffer, block.recorded_streams = None, ()
         return block
@@ -90,6 +93,16 @@ class TorchMemory:
     def forget(self) -> None:
         """Drop the references, so that no tensor calls back after the check."""
         self._indexed.clear()
+
+    def _index(self, address: int) -> None:
+        """An address inside a tensor cannot be looked up, so then every live tensor gets its buffer."""
+        if (block := self._without_buffer.pop(address, None)) is not None and not block.is_freed:
+            self.buffer_of(block)
+            return
+        blocks, self._without_buffer = self._without_buffer, {}
+        for block in blocks.values():
+            if not block.is_freed:
+                self.buffer_of(block)
 
     def _release(self, indexed: _Indexed) -> None:
         block, buffer = indexed.block, indexed.block.buffer

@@ -16,6 +16,7 @@ import torch
 
 _KEY = torch._C._dispatch_key_parse("Fake")
 _OUR_KEY = torch._C.DispatchKeySet(_KEY)
+_exclude = torch._C._dispatch_tls_set_dispatch_key_excluded
 _NUMBERS = (bool, int, float, complex)
 _NEEDS_NO_HOOK = re.compile(
     r"_?new_\w+|\w+_like|is_(?!nonzero)\w+|sym_\w+|_has_\w+|_?unsafe_(view|split|chunk)\w*|lift"
@@ -51,17 +52,19 @@ class Operator:
         A tensor that wraps a Python number, as a constant of ``torch.jit.trace`` does, reaches a hook as that number.
         Most operators then refuse it, before they do any work.
         """
-        with torch._C._ExcludeDispatchKeyGuard(_OUR_KEY):
-            try:
-                return self._function(*args, **kwargs)
-            except RuntimeError as error:
-                if "Expected a value of type 'Tensor'" not in str(error):
-                    raise
+        _exclude(_KEY, True)
+        try:
+            return self._function(*args, **kwargs)
+        except RuntimeError as error:
+            if "Expected a value of type 'Tensor'" not in str(error):
+                raise
             restored = [
                 _wrapped(value) if type(value) in _NUMBERS and str(declared.type) == "Tensor" else value
                 for value, declared in zip(args, self._schema.arguments, strict=False)
             ]
             return self._function(*restored, **kwargs)
+        finally:
+            _exclude(_KEY, False)
 
 
 hooks: list[Callable[[Operator, Any, Any], Any]] = []

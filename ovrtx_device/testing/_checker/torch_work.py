@@ -7,8 +7,11 @@ operators go into a backlog, which a wait for their stream drops, and which anyt
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
+
+import torch
 
 from ovrtx_device.testing._checker.torch_memory import Block, TorchMemory
 from ovrtx_device.testing._checker.watcher import GpuWatcher
@@ -16,50 +19,59 @@ from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
-Touch = tuple[Any, int | None, str, bool]
-"""A tensor, its GPU, the words for its use, and whether it is written."""
+Touch = tuple[Any, str, bool]
+"""A tensor, the words for its use, and whether it is written."""
 _Layout = int | tuple[Any, Any, int]
 """The bytes of a contiguous tensor, or the shape, the strides and the element's size of another."""
-_Touched = tuple[Block | Buffer, int, _Layout, str, bool]
+_Touched = tuple[Block, int, _Layout, str, bool] | tuple[Use, Buffer]
+"""The first form is quicker to make, and becomes the second when it is filed."""
 
-_LONGEST_BACKLOG = 2048
+_LONGEST_BACKLOG = 8192
+
+gpu_of: Callable[[Any], int] = torch.Tensor.get_device
+"""Negative for a tensor on the host."""
 
 
 class TorchWork:
     def __init__(self, watcher: GpuWatcher, memory: TorchMemory, current_stream: Callable[[int], Stream]) -> None:
         self._watcher, self._memory, self._current_stream = watcher, memory, current_stream
-        self._backlog: list[tuple[list[_Touched], Site]] = []
+        self._backlog: list[tuple[Sequence[_Touched], Site]] = []
         self.stream: Stream | None = None
         """The backlog's, if there is one."""
 
-    def note(self, touches: list[Touch], arguments: int) -> None:
+    def note(self, touches: list[Touch], arguments: int, caller: FrameType | None) -> None:
         """The first ``arguments`` of the touches went in, and the others came out."""
-        watcher, gpus = self._watcher, {touch[1] for touch in touches}
-        gpus.discard(None)
-        if len(gpus) > 1:  # each GPU's stream works on that GPU's tensors
-            for gpu in gpus:
-                own = [touch for touch in touches if touch[1] == gpu]
-                self.note(own, len(own))
+        watcher, gpus = self._watcher, [gpu_of(touch[0]) for touch in touches]
+        last = max(gpus, default=-1)
+        if gpus.count(last) + gpus.count(-1) < len(gpus):  # each GPU's stream works on that GPU's tensors
+            for gpu in {*gpus} - {-1}:
+                own = [touch for touch, other in zip(touches, gpus, strict=True) if other == gpu]
+                self.note(own, len(own), caller)
             return
-        stream = self._current_stream(gpu) if gpus and (gpu := gpus.pop()) is not None else None
+        stream = None if last < 0 else self._current_stream(last)
         if stream is None and not any(map(self._is_known_host_memory, touches)):
             return
-        site = user_site()
-        if touched := self._touched(touches, arguments, stream, site):
+        site = user_site(caller)
+        if touched := self._touched(touches, gpus, arguments, stream, site):
             watcher.report.watched["torch operators"] += 1
-            if stream is None or stream is not self.stream or len(self._backlog) >= _LONGEST_BACKLOG:
+            if stream is None or stream is not self.stream:
                 watcher.file_backlog()
                 if stream is None or not watcher.begin_backlog(self, stream):
                     self._file(touched, stream, site)
                     return
                 self.stream = stream
-            self._backlog.append((touched, site))
+            self.add(touched, site)
+
+    def add(self, touched: Sequence[_Touched], site: Site) -> None:
+        self._backlog.append((touched, site))
+        if len(self._backlog) >= _LONGEST_BACKLOG:
+            self._watcher.file_backlog()
 
     def file(self, *, with_freed: bool = True) -> None:
         backlog, stream = self._backlog, self.stream
         self.drop()
         for touched, site in backlog:
-            kept = [each for each in touched if with_freed or not (isinstance(each[0], Block) and each[0].is_freed)]
+            kept = touched if with_freed else [each for each in touched if len(each) == 2 or not each[0].is_freed]
             self._file(kept, stream, site)
 
     def drop(self) -> None:
@@ -71,42 +83,42 @@ class TorchWork:
         except RuntimeError:  # it has no plain memory
             return False
 
-    def _touched(self, touches: list[Touch], arguments: int, stream: Stream | None, site: Site) -> list[_Touched]:
+    def _touched(
+        self, touches: list[Touch], gpus: list[int], arguments: int, stream: Stream | None, site: Site
+    ) -> list[_Touched]:
         watcher, block_of = self._watcher, self._memory.block_of
         touched: list[_Touched] = []
         storages: list[Any] = []
-        for tensor, gpu, by, is_written in touches:
+        for index, (tensor, by, is_written) in enumerate(touches):
+            is_on_host = gpus[index] < 0
             try:
-                storages.append(storage := tensor.untyped_storage())
-                address, layout = tensor.data_ptr(), tensor.nbytes
-                if not address or not layout or (len(storages) > arguments and storages.count(storage) > 1):
-                    continue  # it is empty, or a result that is a view of an argument
+                storage, address, layout = tensor.untyped_storage(), tensor.data_ptr(), tensor.nbytes
+                if not address or not layout or (index >= arguments and storage in storages):
+                    continue  # it is empty, or a result that is an argument or a view of one
+                storages.append(storage)
                 if not tensor.is_contiguous():
                     layout = (tensor.shape, tensor.stride(), tensor.element_size())
-                is_known = gpu is None and watcher.buffers.find_seen(address) is not None
+                is_known = is_on_host and watcher.buffers.find_seen(address) is not None
+                gpu = None if is_on_host else gpus[index]
                 block = None if is_known or stream is None else block_of(storage, gpu, stream, site)
             except RuntimeError:  # it has no plain memory
-                if gpu is not None and not tensor._is_zerotensor():
+                if not is_on_host and not tensor._is_zerotensor():
                     watcher.report.not_seen["torch's sparse and nested tensors"] += 1
                 continue
             if block is None:
-                if gpu is not None or is_known:
-                    located = watcher.locate(stream, [_use(address, layout, by, is_written)], site)
-                    touched += [(buffer, address, layout, by, is_written) for _, buffer in located]
+                if is_known or not is_on_host:
+                    touched += watcher.locate(stream, [_use(address, layout, by, is_written)], site)
                 continue
             touched.append((block, address, layout, by, is_written))
-            if gpu is None:
+            if is_on_host:
                 self._memory.buffer_of(block)  # so that the host's own use of it is noticed
-            elif stream and stream is not block.stream and watcher.queue is None:
+            elif stream is not block.stream and stream and watcher.queue is None:
                 # autograd and NCCL call record_stream where only the driver shows it.
                 block.recorded_streams = (*{*block.recorded_streams, stream},)
         return touched
 
-    def _file(self, touched: list[_Touched], stream: Stream | None, site: Site) -> None:
-        located = [
-            (_use(address, layout, by, is_written), self._memory.buffer_of(of) if isinstance(of, Block) else of)
-            for of, address, layout, by, is_written in touched
-        ]
+    def _file(self, touched: Sequence[_Touched], stream: Stream | None, site: Site) -> None:
+        located = [each if len(each) == 2 else (_use(*each[1:]), self._memory.buffer_of(each[0])) for each in touched]
         self._watcher.located_work(stream, located, site)
 
 

@@ -31,6 +31,8 @@ class Backlog(Protocol):
 
     stream: Stream | None
 
+    def add(self, located: Sequence[tuple[Use, Buffer]], site: Site, /) -> None: ...
+
     def file(self, *, with_freed: bool = True) -> None: ...
 
     def drop(self) -> None: ...
@@ -99,14 +101,14 @@ class GpuWatcher:
         self._backlog = backlog
         return True
 
-    def file_backlog(self, *, with_freed: bool = True) -> None:
-        if (backlog := self._backlog) is not None:
+    def file_backlog(self, *, unless_on: Stream | None = None, with_freed: bool = True) -> None:
+        if (backlog := self._backlog) is not None and (unless_on is None or backlog.stream is not unless_on):
             self._backlog = None
             backlog.file(with_freed=with_freed)
 
     def catch_up(self) -> None:
         """Note the driver's calls so far. All bookkeeping starts with that, so it keeps the order of the program."""
-        self.tell(lambda: None)
+        self.tell_in_passing(lambda: None)
 
     @contextlib.contextmanager
     def reading(self, queue: DriverQueue, note_call: Callable[[Call], None]) -> Iterator[None]:
@@ -276,7 +278,10 @@ class GpuWatcher:
             self.located_work(stream, self.locate(stream, uses, site), site)
 
     def located_work(self, stream: Stream | None, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
-        if stream is not None and (graph := self._captures.get(stream)):
+        self.file_backlog(unless_on=stream)
+        if self._backlog is not None:
+            self._backlog.add(located, site)
+        elif stream is not None and (graph := self._captures.get(stream)):
             graph.add_work(stream, located, site)
         else:
             self.tracker.record(stream, located, site=site)
@@ -289,6 +294,7 @@ class GpuWatcher:
 
     def begin_capture(self, stream: Stream, thread: int, site: Site) -> Graph:
         self.report.watched["graph captures"] += 1
+        self.buffers.index_tensors(0)  # a tensor that is added during the capture counts as the graph's own
         self._began[thread] = (stream, site)
         graph = self._captures[stream] = self.new_graph()
         return graph

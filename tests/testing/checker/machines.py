@@ -120,7 +120,7 @@ class TorchStandIn:
         import torch
         from torch.cuda import _gpu_trace as trace
 
-        from ovrtx_device.testing._checker import torch_hooks, torch_waits
+        from ovrtx_device.testing._checker import torch_hooks, torch_waits, torch_work
         from ovrtx_device.testing._checker.torch_operators import Operator
 
         self.torch, self._cuda, self._trace, self._current, self._kept = torch, cuda, trace, 0, []
@@ -171,7 +171,7 @@ class TorchStandIn:
             monkeypatch.setattr(torch.cuda, name, kind)
         monkeypatch.setattr(torch_hooks, "has_cuda", lambda: True)
         monkeypatch.setattr(torch_hooks, "current_stream", lambda gpu: self._current)
-        monkeypatch.setattr(torch_hooks, "gpu_of", self._gpu_of)
+        monkeypatch.setattr(torch_work, "gpu_of", self._gpu_of)
         monkeypatch.setattr(torch_hooks, "cuda_stream", lambda stream: self._recorded)
 
     @contextlib.contextmanager
@@ -198,7 +198,7 @@ class TorchStandIn:
         return wp.to_torch(wp.array(ptr=array.ptr, shape=array.shape, dtype=array.dtype, device="cpu"))
 
     def reallocate(self, tensors):
-        running_watcher().catch_up()  # which gives the tensor the reference that calls back
+        running_watcher().tell(lambda: None)  # which files the backlog, and so gives the tensor its callback
         for reference in weakref.getweakrefs(tensors[0].untyped_storage()):
             if reference.__callback__:
                 reference.__callback__(reference)
@@ -211,4 +211,4 @@ class TorchStandIn:
     def _gpu_of(self, tensor):
         has_memory = tensor.layout is self.torch.strided and not tensor._is_zerotensor()
         allocation = self._cuda.allocation_at(tensor.data_ptr()) if has_memory else None
-        return allocation and allocation.gpu
+        return -1 if allocation is None or allocation.gpu is None else allocation.gpu

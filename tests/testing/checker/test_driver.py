@@ -353,6 +353,18 @@ def test_an_operator_is_described_once_and_its_wait_comes_after_it(driver, monke
 
 
 @pytest.mark.torch
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_tensor_whose_operators_were_skipped_is_still_known(driver, monkeypatch, offset):
+    t = TorchStandIn(driver.machine.cuda, monkeypatch)
+    with scene(driver, "race") as (ours, theirs, _, _):
+        tensor = t.zeros(16)
+        driver.cuCtxSynchronize_v2(0)
+        fill(t.as_warp(tensor[offset:]), ours)
+        driver.launch(theirs, tensor[offset:].data_ptr())
+    assert driver.report.findings[0].headline.startswith("Race on the torch tensor from")
+
+
+@pytest.mark.torch
 def test_skipping_the_operators_that_cannot_race_loses_no_finding(driver, monkeypatch):
     def findings_of(seed):
         choose = random.Random(seed).choice

@@ -87,10 +87,12 @@ def nccl_gather(torch):
 
 
 @pytest.fixture(autouse=True)
-def no_process_group_afterwards():
+def no_compiled_graph_or_process_group_afterwards():
+    import torch
     import torch.distributed as dist
 
     yield
+    torch.compiler.reset()
     if dist.is_initialized():
         dist.destroy_process_group()
 
@@ -229,6 +231,17 @@ PROGRAMS = {
         torch.cuda.synchronize()
         print(total.item())
     """,
+    "expandable segments": """
+        import os; os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+        import torch, warp as wp
+        wp.config.log_level = wp.LOG_WARNING
+        wp.init()
+        for size in (1 << 20, 1 << 26, 1 << 24):
+            tensor = torch.empty(size, device="cuda")
+            wp.array(ptr=tensor.data_ptr(), shape=size, dtype=float, device="cuda:0").fill_(1.0)
+            print(tensor[-1].item())
+            torch.cuda.empty_cache()
+    """,
     "the GPUs are chosen after the imports": """
         import os, torch, warp
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -267,6 +280,7 @@ def test_a_check_inside_another_tools_subscription_runs_on_its_hooks():
     nothing = ctypes.CFUNCTYPE(None)(lambda: None)
     with Cupti().subscribed(ctypes.cast(nothing, ctypes.c_void_p).value, []), watching(report := Report()):
         array = wp.array(np.zeros(8, np.float32), device="cuda:0")
+        wp.synchronize()
         wp.launch(kernels.fill, 8, [array, 1.0], stream=non_blocking_stream(array.device))
         array.zero_()
         wp.synchronize()

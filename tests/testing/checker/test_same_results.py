@@ -125,7 +125,7 @@ def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, mon
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
-    from ovrtx_device.testing._checker import torch_hooks
+    from ovrtx_device.testing._checker import torch_work
     from ovrtx_device.testing._checker.api import watching
     from tests.testing.checker.machines import TorchStandIn
 
@@ -152,7 +152,7 @@ def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, mon
     dtypes = (torch.float32, torch.complex64, torch.int64)
     cases = [(info, dtype) for info in infos for dtype in dtypes if info.supports_dtype(dtype, "cpu")]
     TorchStandIn(two_gpus.cuda, monkeypatch)
-    monkeypatch.setattr(torch_hooks, "gpu_of", lambda tensor: 0)
+    monkeypatch.setattr(torch_work, "gpu_of", lambda tensor: 0)
     plain = [list(outcomes(*case)) for case in cases]
     with watching(report := Report(), two_gpus.cuda):
         checked = [list(outcomes(*case)) for case in cases]

@@ -159,6 +159,28 @@ def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
     assert all("record_stream" in finding.fix for finding in machine.report.findings)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kept", [True, False])
+@pytest.mark.parametrize("made", ["empty", "zeros"])
+@pytest.mark.parametrize(
+    "lend",
+    [lambda tensor: wp.from_torch(tensor), wp.from_dlpack, lambda tensor: tensor],
+    ids=["torch", "DLPack", "as is"],
+)
+def test_a_warp_graph_outlives_a_tensor(lend, made, kept):
+    machine, torch = Machine(), RealTorch().torch
+    with wp.ScopedDevice(machine.device), machine.checked(*["used-after-end"] * (not kept)):
+        neighbour, tensors = torch.zeros(8, device="cuda"), [getattr(torch, made)(8, device="cuda")]
+        torch.cuda.synchronize()
+        wp.launch(kernels.fill, 8, [lend(neighbour), 1.0])
+        arrays = [lend(tensors[0])]
+        with wp.ScopedCapture() as capture:
+            wp.launch(kernels.fill, 8, [arrays[0], 1.0])
+        if not kept:
+            del arrays[:], tensors[:]
+        wp.capture_launch(capture.graph)
+
+
 @both_ways
 def test_the_host_reads_a_pinned_tensor_before_the_copy_lands(machine, torch_on, fenced):
     with two_streams(machine, torch_on, not fenced and "race") as (first, _, _, tensor):
@@ -239,7 +261,8 @@ def test_torch_is_left_as_it_was(machine, torch_on):
     def state():
         trace = {name: list(r.callback_list) for name, r in vars(gpu_trace).items() if "Callbacks" in name}
         classes = [
-            dict(vars(kind)) for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph, threading.Thread)
+            dict(vars(kind))
+            for kind in (torch.cuda.Event, torch.cuda.Stream, torch.cuda.CUDAGraph, torch.Tensor, threading.Thread)
         ]
         return trace, classes, wp.from_torch, torch._C._dispatch_tls_local_include_set().raw_repr()
 
