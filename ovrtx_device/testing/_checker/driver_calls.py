@@ -131,19 +131,25 @@ class _DriverCalls:
         self._methods: dict[int, Callable[[Call], None]] = {HOST_FUNCTION_REACHED: self._host_function_reached}
         self._new_streams: dict[int, StreamFacts | None] = {}
         self._host_functions: dict[int, Event] = {}
+        self._being_queued: dict[int, int] = {}  # by thread
         patterns = [(re.compile(rf"cu({each.names})(_v\d)?(_ptsz|_ptds)?"), each) for each in _MEANINGS]
         for number, name in names.items():
             if meaning := next((each for pattern, each in patterns if pattern.fullmatch(name)), None):
                 self.layouts[number] = _layout_of(meaning, name.endswith(("_ptsz", "_ptds")))
                 self._methods[number] = getattr(self, meaning.method)
-        self._lifetimes = (self._stream_created, self._stream_destroyed, self._event_destroyed)
+        self._for_any_caller = (
+            self._stream_created,
+            self._stream_destroyed,
+            self._event_destroyed,
+            self._host_function_queued,
+        )
         self._may_join_the_backlog = (self._launch, self._copy, self._blocking_copy, self._fill)
         self._mind_the_backlog = (self._finish, self._finish_gpu, self._memory_freed)
 
     def note(self, call: Call) -> None:
         if call.muted and self._methods[call.number] != self._memory_freed:
             self._watcher.after_operator(call.thread, functools.partial(self._note, call))
-        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or self._methods[call.number] in self._lifetimes:
+        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or self._methods[call.number] in self._for_any_caller:
             self._note(call)
 
     def _note(self, call: Call) -> None:
@@ -202,7 +208,12 @@ class _DriverCalls:
             self._finish(call)
 
     def _host_function_queued(self, call: Call) -> None:
-        self._host_functions[call.other] = Event(call.gpu, self._ordering.ahead_of(self._stream(call)))
+        """It is heard twice: first with a name for the function, and then with the library that called."""
+        if call.other:
+            self._host_functions[call.other] = Event(call.gpu, self._ordering.ahead_of(self._stream(call)))
+            self._being_queued[call.thread] = call.other
+        elif (function := self._being_queued.pop(call.thread, 0)) and _caller_of(call) in _KNOWN_BY_THEIR_PROMISES:
+            self._host_functions.pop(function, None)
 
     def _host_function_reached(self, call: Call) -> None:
         if event := self._host_functions.pop(call.other, None):

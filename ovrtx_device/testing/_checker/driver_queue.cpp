@@ -171,6 +171,7 @@ static void copy_arguments(Call* call) {
 static void host_function_reached(void* call) { publish((Call*)call, false); }
 
 // JAX learns that work is over when a host function of its own runs. Ours runs just before that one, and tells us.
+// That may be before the call has returned, so an entry of its own says at once that it is queued.
 static void precede_host_function(word number, const word* parameters) {
     Call *queued = new_call(number, 0), *reached = new_call(0, 0);
     if (queued && reached) {
@@ -199,7 +200,7 @@ static void finish_call(Call* call, const Callback* data) {
         for (word at = 0; at + 1 < sizeof call->kernel_name && data->kernel_name[at]; at++)
             call->kernel_name[at] = data->kernel_name[at];
     }
-    publish(call, kind != ORDER);
+    publish(call, kind == WORK || kind == CAPTURE);
 }
 
 extern "C" void on_driver_call(void*, word, word number, const Callback* data) {
@@ -212,7 +213,7 @@ extern "C" void on_driver_call(void*, word, word number, const Callback* data) {
     int kind = queue.layouts[number].kind;
     word muted = queue.call.PyThread_tss_get(queue.muted_key);
     if (!queue.is_open || muted & WHOLLY || (muted && kind != ORDER)) return;
-    if (kind == HOST_FUNCTION) return precede_host_function(number, data->parameters);
+    if (kind == HOST_FUNCTION) precede_host_function(number, data->parameters);
     Call* call = *data->kept = new_call(number, muted);
     if (!call || muted) return;
     // This code has no unwind tables, so the stack can be walked only once its own frame is gone.

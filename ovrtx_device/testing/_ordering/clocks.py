@@ -89,7 +89,7 @@ class Ordering:
     def follows_all_work(self, stream: Stream) -> bool:
         """Whether the next operation on ``stream`` would come after every other."""
         clock = self.ahead_of(stream)
-        timelines = itertools.chain(self._queued_later, *self._queued.values())
+        timelines = itertools.chain(self._queued_later or (), *self._queued.values())
         return all(timeline.over_by(clock) >= timeline.length for timeline in timelines)
 
     def default_stream_waits_for(self, gpu: int, timeline: Timeline, count: int) -> bool:

@@ -100,6 +100,10 @@ NON_FENCES = {
     "a blocking copy on the default stream": lambda d, first, second: d.cuMemcpyDtoH_v2(PAGEABLE, PAGEABLE, 4),
     "a host function that has yet to run": lambda d, first, second: after_a_host_function(d, first, False),
     "ovstage's own wait": by("ovstage", FENCES["a stream's end"]),
+    "ovrtx's own host function": lambda d, first, second: (
+        by("ovrtx", NON_FENCES["a host function that has yet to run"])(d, first, second),
+        d.run_host_functions(),
+    ),
     "a poll by torch's allocator": by("torch's allocator", FENCES["a poll of an event"]),
     "a wait inside ovrtx": lambda d, first, second: inside_a_library(d, first),
 }
@@ -410,8 +414,7 @@ def test_skipping_the_operators_that_cannot_race_loses_no_finding(driver, monkey
 def test_a_profiler_that_starts_gets_cupti_and_the_check_goes_on(driver, monkeypatch):
     profiler = types.SimpleNamespace(start_trace=lambda: driver.callback)
     monkeypatch.setitem(sys.modules, "jax.profiler", profiler)
-    with scene(driver) as (ours, _, a, _):
-        pass
+    a, ours = wp.zeros(8), non_blocking_stream(driver.machine.device)
     with watching(report := Report(), driver.machine.cuda):
         fill(a, ours)
         assert driver.callback is not None
