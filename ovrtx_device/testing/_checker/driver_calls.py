@@ -232,45 +232,49 @@ class _DriverCalls:
 
     def _arguments_of(self, call: Call) -> list[tuple[Use, Buffer]]:
         """The driver does not tell how far a kernel reaches from an address, nor whether it reads or writes there."""
-        caller, located = _caller_of(call), []
+        caller, uses = _caller_of(call), []
         if call.address_count < 0:
             self._watcher.report.not_seen[f"the arguments of some of {caller}'s kernels"] += 1
-        by = f"{caller}'s kernel {call.kernel_name.decode(errors='replace')}".rstrip()
+        kernel = f"kernel {call.kernel_name.decode(errors='replace')}".rstrip()
         for word in dict.fromkeys(call.addresses[: max(call.address_count, 0)]):
             address, may_be_unused = word & ~INSIDE_A_STRUCT, word >= INSIDE_A_STRUCT
-            use = _use(call, address, 1, by, reads=True, may_write=True, may_be_unused=may_be_unused)
-            if (buffer := self._watcher.buffers.find(address)) and not buffer.ended:
+            uses.append(_use(caller, kernel, address, 1, reads=True, may_write=True, may_be_unused=may_be_unused))
+        return self._locate(call, uses)
+
+    def _locate(self, call: Call, uses: list[Use]) -> list[tuple[Use, Buffer]]:
+        """Unlike ``Tracker.locate`` it judges no bounds, and passes over freed memory that may not be used at all."""
+        located = []
+        for use in uses:
+            if use.view.is_empty or (buffer := self._watcher.buffers.find(use.view.address)) is None:
+                continue
+            if not buffer.ended:
                 located.append((use, buffer))
-            elif buffer and not may_be_unused:
-                step = (f"used by {by} on {self._stream(call)}", _site_of(call))
+            elif not use.may_be_unused:
+                step = (f"used by {use.by} on {self._stream(call)}", _site_of(call))
                 self._watcher.tracker.report_use_after_end(buffer, step)
         return located
 
     def _copy(self, call: Call) -> None:
-        by, watcher, stream = f"{_caller_of(call)}'s copy", self._watcher, self._stream(call)
-        self._transfer(call, call.source, call.size, by)
+        watcher, stream = self._watcher, self._stream(call)
+        self._transfer(call, "copy", call.source, call.size)
         if not watcher.capture_on(stream) and not watcher.buffers.find(call.target):
             watcher.finish(stream)  # a copy to pageable memory blocks
 
     def _blocking_copy(self, call: Call) -> None:
-        self._transfer(call, call.source, call.size, f"{_caller_of(call)}'s copy")
+        self._transfer(call, "copy", call.source, call.size)
         ends = [self._watcher.buffers.find(address) for address in (call.source, call.target)]
         if any(end is None or end.gpu is None for end in ends):  # between GPUs it does not block
             self._watcher.finish(self._stream(call))
 
     def _fill(self, call: Call) -> None:
         bits = re.findall(r"\d+", self._names[call.number])[0]
-        self._transfer(call, 0, call.size * int(bits) // 8, f"{_caller_of(call)}'s fill")
+        self._transfer(call, "fill", 0, call.size * int(bits) // 8)
 
-    def _transfer(self, call: Call, source: int, size: int, by: str) -> None:
-        uses = [_use(call, source, size, by, reads=True), _use(call, call.target, size, by, writes=True)]
-        found = [(use, self._watcher.buffers.find(use.view.address)) for use in uses if not use.view.is_empty]
-        stream, site = self._stream(call), _site_of(call)
-        located = [(use, buffer) for use, buffer in found if buffer and not buffer.ended]
-        for buffer in [buffer for _, buffer in found if buffer and buffer.ended]:
-            self._watcher.tracker.report_use_after_end(buffer, (f"used by {by} on {stream}", site))
-        self._watcher.report.watched[f"{_caller_of(call)} copies and fills"] += 1
-        self._watcher.located_work(stream, located, site)
+    def _transfer(self, call: Call, what: str, source: int, size: int) -> None:
+        caller = _caller_of(call)
+        uses = [_use(caller, what, source, size, reads=True), _use(caller, what, call.target, size, writes=True)]
+        self._watcher.report.watched[f"{caller} copies and fills"] += 1
+        self._watcher.located_work(self._stream(call), self._locate(call, uses), _site_of(call))
 
     def _not_understood(self, call: Call) -> None:
         name = self._names[call.number].partition("_")[0]
@@ -329,10 +333,11 @@ def _caller_of(call: Call) -> str:
     return "torch" if call.muted else caller_in(bytes(call.stack))
 
 
-def _use(call: Call, address: int, size: int, by: str, **how: bool) -> Use:
-    caller = _caller_of(call)
+def _use(caller: str, what: str, address: int, size: int, **how: bool) -> Use:
     ordered_by = caller if caller in _ORDER_THEIR_OWN_WORK else None
-    return Use(View.of_bytes(address, size), by, anywhere=True, ordered_by=ordered_by, atomic=None, **how)
+    return Use(
+        View.of_bytes(address, size), f"{caller}'s {what}", anywhere=True, ordered_by=ordered_by, atomic=None, **how
+    )
 
 
 def _frame_of(call: Call) -> FrameType | None:

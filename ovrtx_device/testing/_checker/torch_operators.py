@@ -114,10 +114,8 @@ def _operators_that_do_work() -> Iterator[tuple[str, Operator]]:
             continue
         if has_kernel(name, "CompositeImplicitAutograd") or has_kernel(name, "BackendSelect"):
             continue
-        schema, (function, _, tags) = (
-            torch._C._get_schema(base, overload),
-            torch._C._get_operation_overload(base, overload),
-        )
+        schema = torch._C._get_schema(base, overload)
+        function, _, tags = torch._C._get_operation_overload(base, overload)
         is_view = any(result.alias_info and not result.is_write for result in schema.returns)
         if not is_view and torch.Tag.inplace_view not in tags and base not in ("aten::set_", "aten::resize_as_"):
             yield name, Operator(schema, function)

@@ -124,7 +124,7 @@ class TorchWork:
 
 def _use(address: int, layout: _Layout, by: str, is_written: bool) -> Use:
     if isinstance(layout, int):
-        view = View(address, (layout,), (1,), 1)
+        view = View.of_bytes(address, layout)
     else:
         shape, strides, size = layout
         view = View(address, tuple(shape), tuple([step * size for step in strides]), size)

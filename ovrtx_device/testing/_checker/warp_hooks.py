@@ -130,10 +130,11 @@ class _WarpHooks:
             after = functools.partial(self._native_work, described)
         elif DESTROYS.fullmatch(name):
             before = self._geometry_destroyed
-        elif before is None and after is None and (_DOES_WORK.fullmatch(name) or not name.startswith("cuda_graph_")):
-            if not _DOES_WORK.fullmatch(name) or name.startswith("free_"):
+        elif before is None and after is None:
+            if _DOES_WORK.fullmatch(name) and not name.startswith("free_"):
+                after = lambda *_: self._watcher.report.not_seen.update([f"Warp's wp_{name}"])  # noqa: E731
+            elif not name.startswith("cuda_graph_"):  # those pause and resume captures, which the driver must not show
                 return function
-            after = lambda *_: self._watcher.report.not_seen.update([f"Warp's wp_{name}"])  # noqa: E731
 
         def call(*args: Any) -> Any:
             if before is not None:
