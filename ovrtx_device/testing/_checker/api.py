@@ -180,14 +180,14 @@ def _listen_to_driver(patches: Patches, watcher: GpuWatcher) -> None:
     try:
         subscription.enter_context(listening(watcher))
     except CannotListen as why:
-        watcher.lost_driver(str(why))
+        watcher.driver.fall_back(str(why))
         return
 
     def giving_way(start: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(start)
         def started(*args: Any, **kwargs: Any) -> Any:
             subscription.close()
-            watcher.tell(watcher.lost_driver, "the program started a profiler, which needs CUPTI for itself")
+            watcher.tell(watcher.driver.fall_back, "the program started a profiler, which needs CUPTI for itself")
             return start(*args, **kwargs)
 
         return started

@@ -29,8 +29,8 @@ from ovrtx_device.testing._ordering.accesses import Buffer, Use, View
 from ovrtx_device.testing._ordering.clocks import Event, Stream, joined
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
-_KNOWN_BY_THEIR_PROMISES = ("ovstage", "ovrtx")
-"""What these really do is left out. A wait that they happen to make is no fence."""
+_DESCRIBED_BY_HOOKS = ("ovstage", "ovrtx")
+"""The hooks say what these promise. Their own calls are left out: a wait that they happen to make is no fence."""
 _ORDER_THEIR_OWN_WORK = ("JAX", "NCCL")
 """A program has no say in how these order two of their own accesses, and they use means that the driver hides."""
 _EXTERNAL = 1  # CU_EVENT_RECORD_EXTERNAL
@@ -109,8 +109,13 @@ def listening(watcher: GpuWatcher) -> Iterator[None]:
     calls = _DriverCalls(watcher, cupti.names())
     queue.open(cupti.driver, calls.layouts, watcher.catch_up)
     try:
-        with cupti.subscribed(queue.callback, list(calls.layouts)), watcher.reading(queue, calls.note):
-            yield
+        with cupti.subscribed(queue.callback, list(calls.layouts)):
+            watcher.driver.connect(queue, calls.note)
+            try:
+                yield
+            finally:
+                with watcher.guarded():  # which notes the last calls
+                    watcher.driver.disconnect()
     finally:
         queue.close()
 
@@ -144,18 +149,18 @@ class _DriverCalls:
             self._host_function_queued,
         )
         self._may_join_the_backlog = (self._launch, self._copy, self._blocking_copy, self._fill)
-        self._mind_the_backlog = (self._finish, self._finish_gpu, self._memory_freed)
+        self._handle_the_backlog_themselves = (self._finish, self._finish_gpu, self._memory_freed)
 
     def note(self, call: Call) -> None:
         if call.muted and self._methods[call.number] != self._memory_freed:
             self._watcher.after_operator(call.thread, functools.partial(self._note, call))
-        elif _caller_of(call) not in _KNOWN_BY_THEIR_PROMISES or self._methods[call.number] in self._for_any_caller:
+        elif _caller_of(call) not in _DESCRIBED_BY_HOOKS or self._methods[call.number] in self._for_any_caller:
             self._note(call)
 
     def _note(self, call: Call) -> None:
         if (method := self._methods[call.number]) in self._may_join_the_backlog:
             self._watcher.file_backlog(unless_on=self._stream(call))
-        elif method not in self._mind_the_backlog:
+        elif method not in self._handle_the_backlog_themselves:
             self._watcher.file_backlog()
         method(call)
 
@@ -212,7 +217,7 @@ class _DriverCalls:
         if call.other:
             self._host_functions[call.other] = Event(call.gpu, self._ordering.ahead_of(self._stream(call)))
             self._being_queued[call.thread] = call.other
-        elif (function := self._being_queued.pop(call.thread, 0)) and _caller_of(call) in _KNOWN_BY_THEIR_PROMISES:
+        elif (function := self._being_queued.pop(call.thread, 0)) and _caller_of(call) in _DESCRIBED_BY_HOOKS:
             self._host_functions.pop(function, None)
 
     def _host_function_reached(self, call: Call) -> None:

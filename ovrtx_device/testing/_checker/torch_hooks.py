@@ -46,7 +46,7 @@ def watch_torch(patches: Patches, watcher: GpuWatcher) -> None:
     hooks = _TorchHooks(watcher)
     for function in (GpuWatcher.tell, DriverQueue.read, TorchMemory.freed):
         hide_from_compiler(function.__code__)
-    watcher.once_without_driver(functools.partial(TorchWaits(watcher, hooks.current).install, patches))
+    watcher.driver.add_fallback(functools.partial(TorchWaits(watcher, hooks.current).install, patches))
     patches.replace(torch.cuda.Event, "query", functools.partial(hooks.polling, lambda e: watcher.event(e.cuda_event)))
     patches.replace(torch.cuda.Stream, "query", functools.partial(hooks.polling, hooks.stream_of))
     patches.replace(wp, "from_torch", hooks.lending)
@@ -99,20 +99,20 @@ class _TorchHooks:
                 if has_memory:
                     touches.append((tensor, by, is_written))
         watcher, thread = self._watcher, threading.get_ident()
-        watcher.in_operator[thread], muted = [], watcher.mute(IN_OPERATOR)
+        watcher.in_operator[thread], muted = [], watcher.driver.mute(IN_OPERATOR)
         try:
             result = operator.call(args, kwargs)
         except BaseException:
-            watcher.unmute(muted)
-            watcher.tell_in_passing(self._ran, operator, args, [], 0, thread, None)
+            watcher.driver.unmute(muted)
+            watcher.tell_keeping_backlog(self._ran, operator, args, [], 0, thread, None)
             raise
-        watcher.unmute(muted)
+        watcher.driver.unmute(muted)
         arguments = len(touches)
         for value in result if type(result) is tuple else (result,):
             for tensor in value if type(value) is list else (value,):
                 if _has_memory[type(tensor)]:
                     touches.append((tensor, operator.by, True))
-        watcher.tell_in_passing(self._ran, operator, args, touches, arguments, thread, sys._getframe(1).f_back)
+        watcher.tell_keeping_backlog(self._ran, operator, args, touches, arguments, thread, sys._getframe(1).f_back)
         return result
 
     def current(self, gpu: int) -> Stream:
@@ -124,7 +124,7 @@ class _TorchHooks:
     def polling(self, find: Callable[[Any], Any], query: Callable[[Any], bool]) -> Callable[[Any], bool]:
         @functools.wraps(query)
         def poll(thing: Any) -> bool:
-            with self._watcher.muted():
+            with self._watcher.driver.muted():
                 is_finished = query(thing)
             answer = self._watcher.tell(lambda: self._watcher.poll(find(thing), is_finished))
             return is_finished if answer is None else answer

@@ -87,7 +87,7 @@ class TorchMemory:
         return buffer
 
     def freed(self, indexed: _Indexed) -> None:
-        tell = self._watcher.tell if indexed.block.recorded_streams else self._watcher.tell_in_passing
+        tell = self._watcher.tell if indexed.block.recorded_streams else self._watcher.tell_keeping_backlog
         tell(self._release, indexed)
 
     def forget(self) -> None:

@@ -2,7 +2,7 @@
 
 A training loop mostly works on one stream, and waits for it every few operators. An operator that comes after all
 other work cannot race with any of it. Nor can later work race with it, once the host has waited for it. So such
-operators go into a backlog, which a wait for their stream drops, and which anything else files first.
+operators go into a backlog, which a wait for their stream drops. Anything else first files it with the tracker.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class TorchWork:
         self._watcher, self._memory, self._current_stream = watcher, memory, current_stream
         self._backlog: list[tuple[Sequence[_Touched], Site]] = []
         self.stream: Stream | None = None
-        """The backlog's, if there is one."""
+        """The stream that the backlog's operators are on, or ``None`` if it is empty."""
 
     def note(self, touches: list[Touch], arguments: int, caller: FrameType | None) -> None:
         """The first ``arguments`` of the touches went in, and the others came out."""
@@ -112,7 +112,7 @@ class TorchWork:
             touched.append((block, address, layout, by, is_written))
             if is_on_host:
                 self._memory.buffer_of(block)  # so that the host's own use of it is noticed
-            elif stream is not block.stream and stream and watcher.queue is None:
+            elif stream is not block.stream and stream and watcher.driver.queue is None:
                 # autograd and NCCL call record_stream where only the driver shows it.
                 block.recorded_streams = (*{*block.recorded_streams, stream},)
         return touched

@@ -139,11 +139,11 @@ class _WarpHooks:
         def call(*args: Any) -> Any:
             if before is not None:
                 tell(before, *args)
-            muted = watcher.mute(WHOLLY)
+            muted = watcher.driver.mute(WHOLLY)
             try:
                 result = function(*args)
             finally:
-                watcher.unmute(muted)
+                watcher.driver.unmute(muted)
             answer = None if after is None else tell(after, result, *args)
             return result if answer is None else answer
 
@@ -165,11 +165,11 @@ class _WarpHooks:
     # Work
 
     def _launch(self, function: Callable[..., int], *args: Any) -> int:
-        muted = self._watcher.mute(WHOLLY)
+        muted = self._watcher.driver.mute(WHOLLY)
         try:
             error = function(*args)
         finally:
-            self._watcher.unmute(muted)
+            self._watcher.driver.unmute(muted)
         if not error:
             self._watcher.tell(self._launched, sys._getframe(1), *args)
         return error

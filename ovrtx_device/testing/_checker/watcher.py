@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ovrtx_device.testing._checker.captures import Graph
 from ovrtx_device.testing._checker.cuda import Cuda, StreamFacts
-from ovrtx_device.testing._checker.driver_queue import WHOLLY, Call, DriverQueue
+from ovrtx_device.testing._checker.driver_feed import DriverFeed
 from ovrtx_device.testing._checker.guard import Guard
 from ovrtx_device.testing._checker.memory import RealBuffers
 from ovrtx_device.testing._checker.report import Report
@@ -27,7 +26,7 @@ _NOWHERE = Site("", 0)
 
 
 class Backlog(Protocol):
-    """Operators that the tracker has not been told of yet. ``torch_work`` says why."""
+    """Operators that the tracker has not been told of yet. To file them is to tell it. ``torch_work`` says why."""
 
     stream: Stream | None
 
@@ -49,17 +48,10 @@ class GpuWatcher:
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.graphs: dict[int, Graph] = {}
         """By the handle of a graph, and of each executable made from it."""
-        self.queue: DriverQueue | None = None
-        """The driver's calls, while they can be heard."""
-        self.mute: Callable[[int], int] = _unheard
-        self.unmute: Callable[[int], object] = _unheard
-        """A hook mutes its thread for a call that it describes itself, and gives ``unmute`` what ``mute`` returned."""
+        self.driver = DriverFeed(report)
         self.in_operator: dict[int, list[Callable[[], None]]] = {}
         """For each thread that is in a torch operator, the waits that it has made there."""
-        self.tracker.muted = self.muted
-        self._note_call: Callable[[Call], None] = lambda call: None
-        self._without_driver: list[Callable[[], object]] = []
-        self._catching_up: int | None = None  # which thread is
+        self.tracker.muted = self.driver.muted
         self._backlog: Backlog | None = None
         self._ordering = self.tracker.ordering
         self._make_guards()
@@ -87,15 +79,15 @@ class GpuWatcher:
                 return note(*args)
         return None
 
-    def tell_in_passing(self, note: Callable[..., Any], *args: Any) -> None:
+    def tell_keeping_backlog(self, note: Callable[..., Any], *args: Any) -> None:
         """As ``tell``, for bookkeeping that leaves the backlog as it is, or files it by itself."""
         if self.report.is_watching:
-            with self._guard_in_passing:
+            with self._guard_keeping_backlog:
                 note(*args)
 
     def begin_backlog(self, backlog: Backlog, stream: Stream) -> bool:
         """Whether the next operators on ``stream`` may wait in one. Only the driver tells when memory changes hands."""
-        if self.queue is None or self._captures or not self._ordering.follows_all_work(stream):
+        if self.driver.queue is None or self._captures or not self._ordering.follows_all_work(stream):
             return False
         self.tracker.record(stream, [], site=_NOWHERE)  # so that a wait for the stream covers what it waits for
         self._backlog = backlog
@@ -108,38 +100,10 @@ class GpuWatcher:
 
     def catch_up(self) -> None:
         """Note the driver's calls so far. All bookkeeping starts with that, so it keeps the order of the program."""
-        self.tell_in_passing(lambda: None)
-
-    @contextlib.contextmanager
-    def reading(self, queue: DriverQueue, note_call: Callable[[Call], None]) -> Iterator[None]:
-        self._note_call, self.queue, self.mute, self.unmute = note_call, queue, queue.mute, queue.unmute
-        try:
-            yield
-        finally:
-            with self._guard:
-                self.queue = None
-
-    def once_without_driver(self, install: Callable[[], object]) -> None:
-        """Call ``install`` now if the driver cannot be heard, and otherwise when that comes to be."""
-        if self.queue is None:
-            install()
-        else:
-            self._without_driver.append(install)
-
-    def lost_driver(self, why: str) -> None:
-        self.report.note_without_driver(why)
-        while self._without_driver:
-            self._without_driver.pop()()
-
-    @contextlib.contextmanager
-    def muted(self) -> Iterator[None]:
-        before = self.mute(WHOLLY)
-        try:
-            yield
-        finally:
-            self.unmute(before)
+        self.tell_keeping_backlog(lambda: None)
 
     def after_operator(self, thread: int, note: Callable[[], None]) -> None:
+        """Run ``note`` now, or if ``thread`` is in a torch operator, once that has been noted."""
         if (waiting := self.in_operator.get(thread)) is None:
             note()
         else:
@@ -147,7 +111,7 @@ class GpuWatcher:
 
     @property
     def in_library(self) -> bool:
-        return in_library_call(self.tracker) and self._catching_up != threading.get_ident()
+        return in_library_call(self.tracker) and self.driver.reading_thread != threading.get_ident()
 
     def stream(
         self,
@@ -294,7 +258,7 @@ class GpuWatcher:
 
     def begin_capture(self, stream: Stream, thread: int, site: Site) -> Graph:
         self.report.watched["graph captures"] += 1
-        self.buffers.index_tensors(0)  # a tensor that is added during the capture counts as the graph's own
+        self.buffers.index_tensors(0)  # all that exist, since any that are added in a capture count as the graph's own
         self._began[thread] = (stream, site)
         graph = self._captures[stream] = self.new_graph()
         return graph
@@ -312,25 +276,12 @@ class GpuWatcher:
             graph.replay(self.tracker, stream, site, self.graph_owned)
 
     def _make_guards(self) -> None:
-        self._guard_in_passing = Guard(self.report, self._read_queue)
-        self._guard = self._guard_in_passing.beginning_with(self._file_everything)
+        self._guard_keeping_backlog = Guard(self.report, self.driver.note_queued_calls)
+        self._guard = self._guard_keeping_backlog.beginning_with(self._file_everything)
 
     def _file_everything(self) -> None:
-        self._read_queue()
+        self.driver.note_queued_calls()
         self.file_backlog()
-
-    def _read_queue(self) -> None:
-        if self.queue is None or not self.queue.shared.latest:
-            return
-        self._catching_up = threading.get_ident()
-        try:
-            for call in self.queue.take():
-                if self.report.is_watching:
-                    self._note_call(call)
-            if self.queue.shared.lost:
-                raise OverflowError("the driver's calls came faster than they could be read")
-        finally:
-            self._catching_up = None
 
     def _require_a_capture_on(self, stream: Stream, captured: Stream, began: Site) -> None:
         if all(other.gpu != stream.gpu for other in self._captures):
@@ -339,7 +290,3 @@ class GpuWatcher:
     def _new_stream(self, key: object, facts: StreamFacts) -> Stream:
         self._streams[key] = self._ordering.new_stream(facts.gpu, blocking=facts.blocking)
         return self._streams[key]
-
-
-def _unheard(bits: int) -> int:
-    return 0
