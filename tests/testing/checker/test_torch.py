@@ -11,7 +11,7 @@ import warp as wp
 from ovrtx_device import on_torch_stream
 from tests.gpu_support import delay
 from tests.testing import kernels
-from tests.testing.checker.machines import Machine, RealTorch
+from tests.testing.checker.machines import Machine, RealTorch, TorchStandIn
 
 pytestmark = pytest.mark.torch
 both_ways = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
@@ -157,6 +157,19 @@ def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
             assert torch_on.reallocate(tensors) or cure
             tensors[0].fill_(2.0)
     assert all("record_stream" in finding.fix for finding in machine.report.findings)
+
+
+def test_without_cupti_an_operator_on_another_stream_counts_as_record_stream(two_gpus, monkeypatch):
+    """autograd uses a tensor on that stream, and tells the allocator where no hook sees it."""
+    t = TorchStandIn(two_gpus.cuda, monkeypatch)
+    with two_streams(two_gpus, t) as (first, second, warp_stream, out), t.stream(first):
+        tensors = [t.zeros(8)]
+        second.wait_stream(first)
+        wp.launch(kernels.add_one, 8, [t.as_warp(out), t.as_warp(tensors[0])], stream=warp_stream)
+        with t.stream(second):
+            tensors[0].sum()
+        t.reallocate(tensors)
+        tensors[0].fill_(2.0)
 
 
 @pytest.mark.gpu
