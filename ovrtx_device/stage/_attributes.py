@@ -1,4 +1,4 @@
-"""What is known of attributes by name, and the checks that keep a write from going nowhere."""
+"""The types of well-known attributes, and checks against writes that ovstage would reject or ignore."""
 
 from __future__ import annotations
 
@@ -20,7 +20,8 @@ RELATIONSHIP = ValueType(_ID, 1, True, "RELATIONSHIP_PATH_ID")
 BOOL = ValueType(np.dtype(bool), 1, False)
 STRING = ValueType(np.dtype(np.uint8), 1, True, "STRING")
 
-# As ovstage loads them from USD. A column's role cannot change, and NONE matches any.
+# The types that ovstage gives these attributes when it loads USD. A column's semantic (its USD role) cannot change, and
+# a write with the semantic NONE matches any.
 USUAL_TYPES = {
     XFORM: ValueType(np.dtype(np.float64), 16, False, "MATRIX"),
     RESET_XFORM_STACK: BOOL,
@@ -40,7 +41,7 @@ USUAL_TYPES = {
     "primvars:displayOpacity": ValueType(_FLOAT, 1, True),
     "primvars:st": ValueType(_FLOAT, 2, True, "TEXTURE_COORDINATE"),
 }
-# A shader has only the inputs that its USD authors. These are the others of a UsdPreviewSurface.
+# A shader has only the inputs that its USD authors. These types let a write create any other UsdPreviewSurface input.
 SURFACE_INPUTS = {
     f"inputs:{name}": stored
     for stored, names in {
@@ -69,7 +70,7 @@ def require_writable_name(attribute: Any) -> None:
 
 
 def type_of_new_attribute(prims: Prims, attribute: str, custom: bool) -> ValueType | None:
-    """For an attribute that none of the prims has: USD's type for it, if that is known. Refuses a misspelling."""
+    """Return USD's type, if known, for an attribute that none of the prims has. Raises if the name looks misspelled."""
     if attribute in SURFACE_INPUTS and prims.of_kind("Shader"):
         return SURFACE_INPUTS[attribute]
     if not custom and attribute not in USUAL_TYPES and (name := prims.near_name(attribute, USUAL_TYPES)):
@@ -80,9 +81,9 @@ def type_of_new_attribute(prims: Prims, attribute: str, custom: bool) -> ValueTy
 
 
 def check_binding(prims: Prims, attribute: str, written: ValueType, found: str, custom: bool) -> str:
-    """Refuse what ovstage would refuse, or take and then ignore. Returns the semantic to write.
+    """Raise if ovstage would reject this binding's writes, or accept and ignore them. Returns the semantic to write.
 
-    ``found`` describes ``written`` by the name of the caller's dtype.
+    ``found`` describes ``written`` for the error message, by the name of the caller's dtype.
     """
     usual = USUAL_TYPES.get(attribute)
     stored = prims.stored_types(attribute) if attribute not in (XFORM, RESET_XFORM_STACK) and len(prims) else None
@@ -96,12 +97,12 @@ def check_binding(prims: Prims, attribute: str, written: ValueType, found: str, 
             whose = "the stage holds" if stored else "renderers read"
             raise TypeError(f"Expected {attribute!r} as {other}, which {whose}; found {found}. {fix}")
         if other.semantic != semantic:
-            semantic = "NONE"  # from 0.4, a role is refused on a column that has none
+            semantic = "NONE"  # ovstage 0.4 and later reject a semantic on a column that has none
     return semantic
 
 
 def semantic_value(semantic: int | str) -> Any:
-    """What ovstage takes for an ``AttributeSemantic`` or its name."""
+    """Convert an ``AttributeSemantic``, or its name, to the value to pass to ovstage."""
     known = import_ovstage().AttributeSemantic
     if not isinstance(semantic, str):
         whole_number(semantic, "semantic")

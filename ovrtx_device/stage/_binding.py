@@ -1,4 +1,4 @@
-"""One attribute of some prims, written from a ring of kept buffers."""
+"""Stage bindings, which write one attribute of a list of prims from a ring of reused buffers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from ovrtx_device.typing import _Sizes
 
 
 class StageBinding(RingBinding):
-    """One attribute of some prims, with kept buffers. ``StageWriter.bind`` makes it, and has an example."""
+    """One attribute of a list of prims, with reused buffers. Made by ``StageWriter.bind``, which has an example."""
 
 
 def make_binding(
@@ -56,7 +56,7 @@ def make_binding(
 
 
 class StageConsumer:
-    """Tells ovstage about a ring's buffers. Once it has a ring, it owns one use of ``prims``."""
+    """Submits a ring's buffers to ovstage. Once the ring exists, this owns one reference to ``prims``."""
 
     waits_for_events = True
     is_in_world = False
@@ -65,11 +65,12 @@ class StageConsumer:
     def __init__(
         self, frames: Frames, prims: Prims, attribute: str, written: ValueType, semantic: Any, missing: list[str]
     ) -> None:
-        """The first write makes the prims that are ``missing``."""
+        """``missing`` lists the prims that do not exist yet, which the first write creates."""
         self._frames, self._prims, self._attribute, self._written = frames, prims, attribute, written
         self._options = {"is_array": written.is_array, "semantic": semantic}
         self._to_make, self._edits_seen = missing, prims.edits
-        self._noted_rows: Rows | None = None  # whose lengths the stage's shapes have, unless published is stale
+        # The rows whose lengths were last recorded in the shared Shapes; out of date if published is stale.
+        self._noted_rows: Rows | None = None
         self._is_on_gpu = frames.adapter.memory.is_cuda  # a mocked GPU has a stream, but its buffers are on the host
         self.published = Published(frames.adapter.memory)
         self.published.is_stale = True
@@ -83,14 +84,14 @@ class StageConsumer:
         return repr(self._attribute)
 
     def follow_scene(self) -> None:
-        """Catch up with any edit of the scene. Blocks if there was one, and raises if it removed one of the prims."""
+        """Check the prims again if the scene was edited. Blocks in that case, and raises if one of them was removed."""
         if self._edits_seen != self._prims.edits:
             with HeldInterrupts():
                 self._scene_changed()
             self._edits_seen = self._prims.edits
 
     def _scene_changed(self) -> None:
-        # ovstage has no kind of write that leaves a missing prim missing.
+        # Check before writing: ovstage has no write mode that skips a missing prim, so a write would recreate it.
         advice = "It was removed after it was bound. Spawn it again, or close the binding and bind the rest."
         if self._to_make:
             with Prims.open(self._prims.stage, sorted({*self._prims.paths} - {*self._to_make})) as others:

@@ -1,4 +1,4 @@
-"""The one read loop. ovstage answers a read in groups, each with some of the prims, in an order of its own."""
+"""Reading an attribute from ovstage, which returns the prims in groups and in an order of its own."""
 
 from __future__ import annotations
 
@@ -35,13 +35,14 @@ class Column:
         return self._indices(self._group.raw.prims.index_map, self._group.prim_offset)
 
     def rows(self) -> NDArray[Any]:
-        """Where each prim's value is: its row of the one tensor, or for an array attribute the number of its tensor."""
+        """The index of each prim's value: a row of the single tensor, or for an array attribute a tensor's index."""
         return self._indices(self._column.raw.data.index_map, 0)
 
     def value_type(self) -> ValueType:
         column = self._column
         tensor = column.tensor(0)
-        lanes = tensor.dtype.lanes * math.prod(tensor.shape_tuple[1:])  # 0.2 gives lanes, and later releases give axes
+        # ovstage 0.2 reports a value's components as lanes, and later releases as extra axes.
+        lanes = tensor.dtype.lanes * math.prod(tensor.shape_tuple[1:])
         semantic = column.semantic if hasattr(column, "semantic") else column.raw.semantic
         names = {int(member): member.name for member in import_ovstage().AttributeSemantic}
         return ValueType(scalar_of(tensor.dtype), lanes, bool(column.is_array), names.get(int(semantic), "NONE"))
@@ -59,7 +60,7 @@ class Column:
         if column.is_array:
             return [_with_halves(np.array(column.array(row))).ravel() for row in self.rows().tolist()]
         table = _with_halves(column.array(0))
-        table = table.reshape(column.tensor(0).shape_tuple[0], -1)  # 0.2 gives it flat
+        table = table.reshape(column.tensor(0).shape_tuple[0], -1)  # ovstage 0.2 returns a flat array
         return np.take(table, self.rows(), axis=0)
 
     def _indices(self, index_map: Any, first: int) -> NDArray[Any]:
@@ -72,9 +73,9 @@ class Column:
 def read_columns(
     stage: Any, query: Any, token: Any, ordinal: int = LATEST, *, since: int | None = None, **options: Any
 ) -> Iterator[list[Column]]:
-    """Read one attribute, and release every group afterwards: one that is kept makes later writes to its prims fail.
+    """Read one attribute, and release every group on exit. An unreleased group makes later writes to its prims fail.
 
-    With ``since``, only what has changed from that ordinal on. Blocks until the stage has run what is queued.
+    With ``since``, read only what has changed from that ordinal on. Blocks until the stage has run what is queued.
     """
     ranges = import_ovstage().OrdinalRange
     ordinals = ranges.latest(ordinal) if since is None else ranges.between(since, ordinal)
@@ -83,7 +84,7 @@ def read_columns(
         columns: list[Column] = []
         for group in read.groups():
             groups.callback(stage.release_group, group)
-            parts = getattr(group, "columns", [group])  # before 0.4, a group is its own one column
+            parts = getattr(group, "columns", [group])  # before ovstage 0.4, the group itself is the only column
             columns += [Column(group, part) for part in parts if not getattr(part, "is_delete", False)]
         yield [column for column in columns if len(column)]
 
@@ -108,7 +109,10 @@ def read_by_path(stage: Any, prims: Any, attribute: str, ordinal: int = LATEST) 
 def paths_where(
     stage: Any, *, kind: str | None = None, has: str | None = None, below: Sequence[str] = (), among: Sequence[str] = ()
 ) -> list[str]:
-    """The prims, sealed or not, that are of a type, have an attribute, and lie below or among some paths."""
+    """Return the paths of the prims, sealed or not, that pass every filter that is given.
+
+    ``kind`` is a prim type, ``has`` an attribute name, ``below`` a list of ancestors, and ``among`` a list of paths.
+    """
     ovstage = import_ovstage()
     test, predicates = ovstage.FilterOp, []
     if kind:
@@ -124,5 +128,5 @@ def paths_where(
 
 
 def _with_halves(values: NDArray[Any]) -> NDArray[Any]:
-    """ovstage shows float16 to NumPy as uint16, a type that it does not store."""
+    """View uint16 as float16. ovstage returns float16 data to NumPy as uint16, and stores no real uint16."""
     return values.view(np.float16) if values.dtype == np.uint16 else values

@@ -1,7 +1,8 @@
-"""What an attribute holds in the open frame, for a block to start with.
+"""Finding an attribute's current values in the open frame, which a mapped buffer is initialized with.
 
-ovstage reads only sealed values. Our own later writes come from the ledger. Anyone else's, such as a new clone's,
-cannot be known: the block gets a marker in their place, and is refused if it leaves any.
+ovstage can read only sealed values. Unsealed values that this library wrote come from the ledger. Other unsealed
+values, such as a new clone's, cannot be read. The buffer gets a sentinel in their place, and the ``with`` block raises
+unless it overwrites every sentinel.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ _NAN_BYTE, _MARKER_BYTE = 0xFF, 0xA5
 
 
 class _Table:
-    """Each prim's value as rows of bytes, while they are being gathered. A prim that has none gets ``default``."""
+    """Collects each prim's value as rows of bytes. A prim that has no value gets ``default``."""
 
     def __init__(self, rows: Rows, stored: ValueType, default: NDArray[Any]) -> None:
         self.is_unknown = np.zeros(rows.count, bool)
@@ -44,11 +45,12 @@ class _Table:
             self._arrays[position] = array.view(np.uint8).reshape(-1, self._size)
 
     def read(self, prims: Prims, attribute: str, positions: NDArray[Any]) -> None:
-        """Take from the stage the values of ``prims``, which are at ``positions`` here."""
+        """Read the values of ``prims`` from the stage, and store them at ``positions`` in this table."""
         try:
             with prims.read(attribute) as columns:
                 for column in columns:
-                    if column.value_type().storage == self._stored.storage:  # or else ovstage refuses the write
+                    # Skip another type: ovstage rejects the write anyway.
+                    if column.value_type().storage == self._stored.storage:
                         self.put(positions[prims.positions(column)], column.host_values())
         except RuntimeError as error:
             if not has_code(error, "WRITE_FLOOR_VIOLATION"):
@@ -108,7 +110,7 @@ def current_values(prims: Prims, attribute: str, stored: ValueType, rows: Rows, 
 
 
 def arrays_in_open_frame(prims: Prims, attribute: str) -> list[NDArray[np.uint8]] | None:
-    """Each prim's array in the open frame, with a row of bytes for each value. ``None`` if some cannot be known."""
+    """Each prim's array in the open frame, with a row of bytes for each value. ``None`` if any cannot be read."""
     stored = USUAL_TYPES.get(attribute) or next(iter(prims.stored_types(attribute) or ()), None)
     if stored is None:
         return [np.empty((0, 4), np.uint8)] * len(prims) if len(prims.lacking(attribute)) == len(prims) else None

@@ -1,8 +1,9 @@
-"""Noticing the changes that the application makes to a stage through ovstage itself.
+"""Detecting the edits that the application makes to a stage by calling ovstage directly.
 
-ovstage cannot say what has changed: a read of a range of ordinals shows neither a reload nor every removal, and reading
-each binding's prims back would cost more than a small frame does. So one stage object's changing calls are wrapped. The
-wrappers take notes, and pass each call on as it is. Other stages, and ovstage's classes, stay untouched.
+ovstage cannot report what has changed: a read of a range of ordinals shows neither a reload nor every removal, and
+reading each binding's prims back would cost more than a small frame does. This module therefore wraps the mutating
+methods of one stage object. The wrappers record each edit in the stage's shared state, and forward the call unchanged.
+Other stages, and ovstage's classes, are not patched.
 """
 
 from __future__ import annotations
@@ -26,16 +27,16 @@ _EDITS_USD = ("ovstage_population_add_usd", "ovstage_population_remove_usd", "ov
 
 
 def watch_edits(stage: Any) -> None:
-    """From now until the stage goes, keep its shared state up to date. Can be repeated."""
+    """Wrap the stage's mutating calls for the rest of its life, so that they update its shared state. Idempotent."""
     if not isinstance(stage._lib, _WatchedLibrary):
-        reference = weakref.ref(stage)  # a cycle would put off the stage's finalizer
+        reference = weakref.ref(stage)  # a reference cycle would delay the stage's finalizer
         stage._lib = _WatchedLibrary(stage._lib, reference)
         for name in (*_LISTS, *_ONE_ATTRIBUTE):
             setattr(stage, name, functools.partial(_call_method, reference, name, vars(stage).get(name)))
 
 
 def allow_for_earlier_edits(stage: Any) -> None:
-    """If a scene was loaded before the stage was watched, anything may have been done to it. Blocks to find out."""
+    """If a scene was loaded before ``watch_edits`` ran, assume that it has been edited. Blocks to read the stage."""
     shared = shared_state(stage)
     if has_opened_usd(stage):
         shared.has_unapplied_usd = shared.needs_hierarchy = shared.needs_render_settings = True
@@ -85,7 +86,7 @@ def _note_writes(stage: Any, attributes: list[Any]) -> None:
 
 
 class _WatchedLibrary:
-    """A stage's handle on ovstage's C library. The functions of ``ovstage.population`` all go through it."""
+    """Wraps a stage's handle to ovstage's C library, which every function of ``ovstage.population`` calls through."""
 
     def __init__(self, library: Any, reference: Callable[[], Any]) -> None:
         self._library, self._reference = library, reference
@@ -103,7 +104,7 @@ def _call_population(stage: Any, name: str, function: Any, *args: Any) -> Any:
         if shared.is_our_call:
             return function(*args)
         if name.startswith(_APPLIES):
-            # Population runs on a thread of its own, so the writes that are queued must be done first.
+            # Population runs on its own thread, so the queued writes must finish first. write_floor waits for them.
             unless_destroyed(lambda: shared.raise_floor(write_floor(stage)))
             shared.note_edit()
             shared.usd_applied_above = shared.floor

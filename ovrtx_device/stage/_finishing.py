@@ -1,4 +1,4 @@
-"""What a frame needs before it is sealed, besides the application's own writes."""
+"""The checks and extra writes that complete a frame before it is sealed."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ovrtx_device.stage._render_settings import settle_render_settings
 
 
 def finish_frame(frames: Frames, *, is_commit: bool) -> None:
-    """Check and complete the open frame. This returns at once for a frame that has only moved things."""
+    """Check and complete the open frame. Returns at once if the frame has only moved existing prims or points."""
     shared = frames.shared
     must_check = is_commit and shared.shapes.unchecked
     if not (must_check or shared.shapes.moved or shared.needs_render_settings or _is_hierarchy_stale(frames)):
@@ -37,9 +37,9 @@ def _is_hierarchy_stale(frames: Frames) -> bool:
 
 
 def _refresh_hierarchy(frames: Frames) -> None:
-    """ovstage updates world matrices and visibility when any transform is written, so give the root its identity again.
+    """Write the identity to the root's transform, which makes ovstage update world matrices and visibility.
 
-    ``compute_hierarchy`` would leave visibility as it is.
+    A write of any transform triggers that update. ``compute_hierarchy`` would not update visibility.
     """
     if has_opened_usd(frames.stage):
         with Prims(frames.stage, ("/",)) as root:

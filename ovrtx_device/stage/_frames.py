@@ -1,4 +1,4 @@
-"""What a writer shares with its bindings: the stage, the ordinal, and the operations in flight."""
+"""The frame state that a writer shares with its bindings: the stage, the ordinal, and the operations in flight."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ _MOST_OPEN_WRITES = 256
 
 @dataclasses.dataclass
 class _InFlight:
-    """The operations that may not have run yet, or whose failure nobody has raised."""
+    """The operations that may not have run yet, or whose failure has not been raised yet."""
 
     writes: list[PendingOperation] = dataclasses.field(default_factory=list)
-    """Those of the open frame."""
+    """The writes of the open frame."""
     sealed_writes: list[PendingOperation] = dataclasses.field(default_factory=list)
-    """Those of the frame that was committed last."""
+    """The writes of the frame that was committed last."""
     seal: PendingOperation | None = None
     markers: list[PendingOperation] = dataclasses.field(default_factory=list)
 
@@ -38,12 +38,14 @@ class _InFlight:
 
 
 class Frames:
-    """Gives each write its ordinal, keeps its operation, and seals frames. Call it with ``lock`` held.
+    """Assigns each write its ordinal, tracks its operation, and seals frames. Call its methods with ``lock`` held.
 
-    Asking for the write floor waits for everything that is queued, so an ordinary frame never does. ovstage refuses at
-    once a write at or below the floor, and numbers its operations: if a marker's number follows that of our last write
-    or seal, nobody has sealed since. The next seal's own number would tell too late, because sealing an ordinal a
-    second time succeeds and leaves no trace.
+    To seal an ordinal is to advance the stage's write floor to it. Other code may do that too, but querying the floor
+    waits for everything that is queued, so an ordinary frame detects it in two other ways. First, ovstage immediately
+    rejects a write at or below the floor. Second, ovstage numbers its operations, so ``commit`` queues a no-op
+    ``Marker``: if its number directly follows that of our last write or seal, nobody else has sealed since. Checking
+    the number of our own next seal would be too late, because sealing an ordinal a second time succeeds and leaves no
+    trace.
     """
 
     def __init__(self, stage: Any, adapter: DeviceAdapter) -> None:
@@ -52,12 +54,12 @@ class Frames:
         self.lock = self.shared.lock
         self.ordinal = 1
         self.follows_floor = True
-        """Whether to move above an ordinal that someone else has sealed. The application owns the ordinals if not."""
+        """Whether to skip past ordinals that other code has sealed. If false, the application chooses the ordinals."""
         self._in_flight = _InFlight()
         self.edited_at = -1
         """The ordinal of the last spawn."""
         self._written_at = -1
-        self._last_number: int | None = None  # of our last write, marker or seal
+        self._last_number: int | None = None  # the operation number of our last write, marker or seal
         register_operation_owner(adapter, self)
         clean_up_when_dropped(self, adapter, self._in_flight.wait, self.lock)
 
@@ -65,25 +67,25 @@ class Frames:
         return self._in_flight.all()
 
     def open_ordinal(self) -> int:
-        """The ordinal for the application to edit the stage at."""
+        """Return the ordinal at which the application should edit the stage."""
         if self.follows_floor:
-            unless_destroyed(self._ask_floor)
-            self._rise()
+            unless_destroyed(self._query_floor)
+            self._move_above_floor()
         return self.ordinal
 
     def require_open_ordinal(self) -> None:
-        """Before a change that is not a write: wait for what is queued, and refuse an ordinal that is sealed."""
+        """Wait for what is queued, and raise if the ordinal is sealed. Call this before any edit other than a write."""
         wait_until_idle(self.stage)
-        self._ask_floor()
+        self._query_floor()
         self._require_above_floor()
 
     def has_unsealed_changes(self) -> bool:
-        """Whether this writer has changed the open frame, and nobody has sealed it. If so, it waits for the stage."""
+        """Whether this writer has changed the open frame and it is still unsealed. Blocks if the frame was changed."""
         changed_at = self.ordinal
-        return changed_at in (self._written_at, self.edited_at) and self._ask_floor() < changed_at
+        return changed_at in (self._written_at, self.edited_at) and self._query_floor() < changed_at
 
     def write(self, query: Any, attribute: str, tensors: Any, options: dict[str, Any]) -> PendingOperation:
-        """Start a write in the open frame. Raises if ovstage refuses it at once, and otherwise at the next commit."""
+        """Start a write in the open frame. A rejection raises here, and a later failure at the next commit."""
         in_flight = self._in_flight
         if len(in_flight.writes) >= _MOST_OPEN_WRITES:
             self._wait(in_flight.writes)
@@ -99,25 +101,25 @@ class Frames:
         return write
 
     def wait_for_earlier_frames(self) -> None:
-        """Before a write: ovstage may run the writes of different ordinals in any order."""
-        self._rise()
+        """Wait for earlier frames' writes before a new write, since ovstage may run different ordinals in any order."""
+        self._move_above_floor()
         if self._written_at != self.ordinal:
             for earlier in self._in_flight.writes + self._in_flight.sealed_writes:
                 earlier.wait_without_raising()
 
     def commit(self, wait: bool) -> int:
         in_flight = self._in_flight
-        must_ask = self._others_may_have_sealed()
+        must_query_floor = self._others_may_have_sealed()
         self._wait(in_flight.last_commit() + in_flight.writes if wait else in_flight.last_commit())
         self.adapter.raise_bad_index()
-        if must_ask:
-            self._ask_floor()
+        if must_query_floor:
+            self._query_floor()
         sealed = self._seal()
         if wait:
             in_flight.sealed_writes = []
             self._wait(in_flight.last_commit())
             in_flight.seal = None
-        self._release_markers(keep=0 if wait else 1)  # each has run by the time that its frame is sealed
+        self._release_markers(keep=0 if wait else 1)  # a marker has run by the time that its frame is sealed
         return sealed
 
     def flush(self) -> None:
@@ -126,19 +128,23 @@ class Frames:
         self._release_markers()
 
     def _raise_unless_floor_has_moved(self, refused: Any, attribute: str) -> None:
-        """Only a wait says why a write was refused. One at an ordinal that someone else has sealed can be repeated."""
+        """Raise a rejected write's error, unless other code has sealed its ordinal and the write can be retried.
+
+        ovstage reports the reason for a rejection only when the operation is waited for.
+        """
         try:
             refused.wait()
         except RuntimeError as error:
             may_repeat = self.follows_floor and has_code(error, "WRITE_FLOOR_VIOLATION")
-            if not may_repeat or self._ask_floor(attribute) < self.ordinal:
+            if not may_repeat or self._query_floor(attribute) < self.ordinal:
                 raise
 
     def _wait(self, operations: list[PendingOperation]) -> None:
         try:
             wait_for_all(operations)
         except RuntimeError as error:
-            if has_code(error, "OP_FAILED"):  # perhaps behind a seal that had not run yet when the write was accepted
+            # The write may have been queued behind a seal by other code, so make the next commit query the floor.
+            if has_code(error, "OP_FAILED"):
                 self._last_number = None
             clean_up_after(error, self._release_markers)
             raise
@@ -157,7 +163,7 @@ class Frames:
         return False
 
     def _require_above_floor(self) -> None:
-        self._rise()
+        self._move_above_floor()
         if self.ordinal <= self.shared.floor:
             raise RuntimeError(
                 f"Ordinal {self.ordinal} is sealed already: the write floor is {self.shared.floor}. "
@@ -167,18 +173,18 @@ class Frames:
     def _seal(self) -> int:
         self._require_above_floor()
         sealed, in_flight = self.ordinal, self._in_flight
-        self.ordinal += 1  # first, so that no interruption leaves it at or below the floor
+        self.ordinal += 1  # before the seal, so that an interrupt cannot leave the ordinal at or below the floor
         seal = StageOperation(self.stage.advance_write_floor(ordinal=sealed), self.stage, self.lock)
         in_flight.seal, in_flight.sealed_writes, in_flight.writes = seal, in_flight.writes, []
         self._last_number = seal.number
         self.shared.raise_floor(sealed)
         return sealed
 
-    def _ask_floor(self, attribute: str | None = None) -> int:
+    def _query_floor(self, attribute: str | None = None) -> int:
         floor = write_floor(self.stage, attribute)
         self.shared.raise_floor(floor)
         return floor
 
-    def _rise(self) -> None:
+    def _move_above_floor(self) -> None:
         if self.follows_floor and self.ordinal <= self.shared.floor:
             self.ordinal = self.shared.floor + 1

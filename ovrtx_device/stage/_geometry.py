@@ -1,4 +1,7 @@
-"""Keeping deformed geometry drawable. It does nothing until an array's length or the scene changes."""
+"""Checking the array lengths of deformed geometry, and fixing its bounds and normals, so that it still renders.
+
+This does no work until an array's length or the scene changes.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ _WIDE_BOUNDS = (-1e9,) * 3 + (1e9,) * 3  # beyond these, float32 points are more
 
 
 def require_fitting_lengths(frames: Frames) -> None:
-    """Refuse a frame in which the arrays of a prim that was written do not fit each other."""
+    """Raise if a prim that was written has inconsistent array lengths, such as too few points for its faces."""
     shapes = frames.shared.shapes
     _find_kinds(frames, shapes.unchecked)
     for kind, topology in TOPOLOGIES.items():
@@ -34,7 +37,7 @@ def require_fitting_lengths(frames: Frames) -> None:
 
 
 def prepare_moved_geometry(frames: Frames) -> None:
-    """See to the bounds and normals of the prims whose points have been written for the first time."""
+    """Widen the bounds and delete the stale normals of the prims whose points were written for the first time."""
     shapes = frames.shared.shapes
     moved = shapes.moved - shapes.prepared
     _find_kinds(frames, moved)
@@ -42,8 +45,10 @@ def prepare_moved_geometry(frames: Frames) -> None:
     write_and_wait(frames, drawn - shapes.published["extent"], "extent", _WIDE_BOUNDS, USUAL_TYPES["extent"])
     # ovstage derives the world's bounds from the extent only when the prim's transform is written.
     write_and_wait(frames, drawn, "_worldExtent", _WIDE_BOUNDS, USUAL_TYPES["extent"])
-    _drop(frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"])
-    _drop(frames, meshes - shapes.published["normals"], ["normals"])
+    _delete_normals(
+        frames, meshes - shapes.published["primvars:normals"], ["primvars:normals", "primvars:normals:indices"]
+    )
+    _delete_normals(frames, meshes - shapes.published["normals"], ["normals"])
     shapes.prepared |= moved
     shapes.moved = set()
 
@@ -87,7 +92,9 @@ def _lengths(frames: Frames, paths: set[str], attribute: str) -> dict[str, int]:
     if unknown := sorted(paths.difference(known)):
         with Prims.open(frames.stage, unknown) as prims:
             arrays = arrays_in_open_frame(prims, attribute)
-            if arrays is None:  # as in a new clone. The frame is about to be sealed, so seal this attribute to read it.
+            # The attribute is unsealed, as in a new clone. The frame is about to be sealed anyway, so seal this
+            # attribute to read it.
+            if arrays is None:
                 only = import_ovstage().Scope.INCLUDE, [prims.dictionary.intern_token(attribute)]
                 frames.stage.advance_write_floor(frames.ordinal, *only).wait()
                 frames.shared.ledgers[attribute].forget_sealed(frames.ordinal)
@@ -97,8 +104,8 @@ def _lengths(frames: Frames, paths: set[str], attribute: str) -> dict[str, int]:
     return known
 
 
-def _drop(frames: Frames, paths: set[str], attributes: list[Any]) -> None:
-    """A renderer computes the normals of a mesh that has none."""
+def _delete_normals(frames: Frames, paths: set[str], attributes: list[Any]) -> None:
+    """Delete these normals attributes from the prims. A renderer computes the normals of a mesh that has none."""
     if paths:
         with Prims.open(frames.stage, sorted(paths)) as prims, frames.shared.our_calls():
             frames.stage.delete_attributes(prims.query, attributes, frames.ordinal).wait()

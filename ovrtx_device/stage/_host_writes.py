@@ -1,4 +1,4 @@
-"""Writing values that lie on the host, in the type that the stage has for them."""
+"""Writing host values to a stage, converted to the type that the stage has for the attribute."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ _MOST_SELECTIONS = 32
 
 @dataclasses.dataclass
 class _Selection:
-    """A list of prims that was set lately, and what the stage has said about it."""
+    """A list of prims that ``set`` wrote recently, and the cached types of its attributes."""
 
     prims: Prims
     types: dict[str, ValueType] = dataclasses.field(default_factory=dict)
@@ -47,11 +47,11 @@ class _Selection:
 
 
 class HostWriter:
-    """The inside of ``StageWriter.set``. Each question to the stage waits for it, so the answers are kept."""
+    """Implements ``StageWriter.set``. Every read of the stage blocks, so queries and attribute types are cached."""
 
     def __init__(self, frames: Frames) -> None:
         self._frames = frames
-        self._selections: dict[tuple[str, ...], _Selection] = {}  # the last used comes last
+        self._selections: dict[tuple[str, ...], _Selection] = {}  # the most recently used comes last
 
     def set(self, paths: Iterable[str], attribute: str, values: Any, *, is_each: bool, custom: bool) -> None:
         require_writable_name(attribute)
@@ -87,7 +87,8 @@ class HostWriter:
         selection = self._selections.pop(paths, None) or _Selection(Prims.open(self._frames.stage, paths))
         self._selections[paths] = selection
         if len(self._selections) > _MOST_SELECTIONS:
-            for operation in self._frames.pending_operations():  # one of them may use the query that is about to go
+            # One of them may use the query that is about to be released.
+            for operation in self._frames.pending_operations():
                 operation.wait_without_raising()
             self._selections.pop(next(iter(self._selections))).prims.close()
         return selection
@@ -95,12 +96,13 @@ class HostWriter:
     def _types_to_try(
         self, prims: Prims, attribute: str, values: Any, remembered: ValueType | None, custom: bool
     ) -> list[ValueType]:
-        """In order. If none of them fits, the error is that of the last."""
+        """Return the types to try, in order. If none fits, the caller raises the error of the last one."""
         usual = USUAL_TYPES.get(attribute)
         if attribute in (XFORM, RESET_XFORM_STACK):
             return [USUAL_TYPES[attribute]]
         stored = prims.stored_types(attribute)
-        if stored is None:  # unsealed, as in a new clone: only ovstage's refusal of a write tells that a type is wrong
+        # The attribute is unsealed, as in a new clone, so only a rejected write shows that a type is wrong.
+        if stored is None:
             known = remembered or usual
             guesses = [known] if known else possible_types(values)
             return [*guesses, guesses[0]]
@@ -112,7 +114,7 @@ class HostWriter:
                     "one. Write 1.0 for a float, or np.int32(1) for an integer."
                 )
             return [known or possible_types(values)[0]]
-        if len(stored) > 1:  # numbers may differ in their role alone, which a write need not name
+        if len(stored) > 1:  # numeric types may differ only in their semantic, which a write can omit
             stored = {one if one.is_text else one._replace(semantic="NONE") for one in stored}
         if len(stored) > 1:
             kinds = " and as ".join(sorted(map(str, stored)))
@@ -122,15 +124,17 @@ class HostWriter:
         return list(stored)
 
     def _write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> None:
-        is_bytes = guess.storage == STRING.storage and not guess.is_text  # which ovstage would take for a string too
+        # ovstage would also accept these bytes for a string attribute.
+        is_bytes = guess.storage == STRING.storage and not guess.is_text
         if is_bytes and prims.stored_types(attribute) is None and not self._takes_bytes(prims, attribute):
             raise TypeError(f"The stage does not take {attribute!r} as {guess} for these prims.")
         write_host_values(self._frames, prims, attribute, values, guess)
 
     def _takes_bytes(self, prims: Prims, attribute: str) -> bool:
-        """Whether an unsealed attribute is an array of bytes and not a string. Only a refused write can tell.
+        """Whether an unsealed attribute is an array of bytes and not a string, which only a trial write can show.
 
-        This write has a role, which ovstage refuses for a string. It may only insert prims, so it changes nothing.
+        The trial write has a semantic, which ovstage rejects for a string. It uses ``PrimMode.INSERT`` on prims that
+        exist, so it changes nothing.
         """
         frames, tensor = self._frames, describe_host(np.zeros(len(prims), np.uint8), STRING)
         options = {"is_array": True, "semantic": semantic_value("COLOR"), "prim_mode": import_ovstage().PrimMode.INSERT}
@@ -140,12 +144,13 @@ class HostWriter:
         except RuntimeError as error:
             if has_code(error, "INVALID_ARGUMENT"):
                 return False
-            if not has_code(error, "PRIM_NOT_FOUND"):  # which it says of a prim that exists, once the type fits
+            # ovstage's code for inserting an existing prim when the type matches.
+            if not has_code(error, "PRIM_NOT_FOUND"):
                 raise
         return True
 
     def _try_write(self, prims: Prims, attribute: str, values: Any, guess: ValueType) -> bool:
-        """Write the values, unless they do not fit this type or the stage has another."""
+        """Write the values. Returns false if they do not fit this type, or if the stage has another type."""
         try:
             self._write(prims, attribute, values, guess)
         except (TypeError, ValueError):
@@ -164,7 +169,7 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
     try:
         operation = frames.write(prims.query, attribute, tensors, options)
     except (KeyboardInterrupt, SystemExit) as error:
-        # The write may be queued with its operation lost, and its memory is about to go.
+        # The write may have been queued without returning its operation, and its memory is about to be freed.
         clean_up_after(error, lambda: wait_until_idle(frames.stage))
         raise
     except RuntimeError as error:
@@ -177,7 +182,7 @@ def write_host_values(frames: Frames, prims: Prims, attribute: str, values: Any,
 
 
 def write_and_wait(frames: Frames, paths: Set[str], attribute: str, value: Any, stored: ValueType) -> None:
-    """Give these prims one value, with none of the checks of ``set``."""
+    """Write one value to all these prims and wait for the write, with none of the checks of ``set``."""
     if paths:
         with Prims.open(frames.stage, sorted(paths)) as prims:
             write_host_values(frames, prims, attribute, [value], stored).wait()

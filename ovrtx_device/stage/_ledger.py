@@ -1,4 +1,8 @@
-"""Our writes of one attribute of a stage: which bindings they outdate, and their values until ovstage can read them."""
+"""Tracking this library's writes to one attribute of a stage.
+
+A write marks the cached values of other bindings of the same prims as stale. Its values are kept until it is sealed,
+because ovstage cannot read them before that.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from ovrtx_device._core.published import HostValues, Published
 
 
 class PathList:
-    """Some prim paths. Unlike a tuple it hashes at once, however long it is."""
+    """A list of prim paths that hashes by identity. Hashing a tuple would take time in proportion to its length."""
 
     def __init__(self, paths: tuple[str, ...]) -> None:
         self.paths = paths
@@ -27,9 +31,9 @@ class PathList:
 class UnsealedWrite(NamedTuple):
     ordinal: int
     author: Published | None
-    """Whose values they are, if a binding wrote them."""
+    """The cached values of the binding that made the write, or ``None`` if no binding did."""
     values: Callable[[], HostValues | None]
-    """Gives ``None`` if no copy was kept."""
+    """Returns the written values, or ``None`` if no copy was kept."""
 
 
 class Ledger:
@@ -56,7 +60,7 @@ class Ledger:
                 published.is_stale = True
 
     def outdate(self, paths: Set[str] | None) -> None:
-        """Someone else may have changed these prims, or with ``None`` any, so what we wrote is no longer known."""
+        """Discard the known values of these prims, or with ``None`` of all, since other code may have changed them."""
         for published, prims in self._bindings.items():
             published.is_stale |= paths is None or not paths.isdisjoint(prims.paths)
         for prims, write in self.unsealed.items():
@@ -64,7 +68,7 @@ class Ledger:
                 self.unsealed[prims] = UnsealedWrite(write.ordinal, None, lambda: None)
 
     def remove_binding(self, published: Published, prims: PathList) -> None:
-        """Its buffers are about to be freed, so move any values that are still unsealed to the host."""
+        """Unregister a binding whose buffers are about to be freed, and copy its unsealed values to the host."""
         self._bindings.pop(published, None)
         if (write := self.unsealed.get(prims)) is not None and write.author is published:
             values = write.values()

@@ -1,4 +1,7 @@
-"""Materials that nothing binds. ovstage loads their prims with no attributes, so binding one would draw nothing."""
+"""Loading unbound materials on demand.
+
+ovstage loads the prims of a material that nothing binds with no attributes, so binding it later would draw nothing.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from ovrtx_device.stage._prims import Prims
 from ovrtx_device.stage._templates import clone, delete_subtrees, template
 
 _ROOT = "/_OvrtxDeviceMaterial"
-_LOADED = "_hash"  # which ovstage gives every material that it has loaded
+_LOADED = "_hash"  # ovstage adds this attribute to every material that it has loaded
 _BOUND_COPY = """#usda 1.0
 (defaultPrim = "Root")
 def Scope "Root" {
@@ -33,7 +36,7 @@ def load_owning_materials(frames: Frames, prims: Prims, attribute: str) -> None:
 
 
 def load_targets(frames: Frames, targets: Iterable[str]) -> None:
-    """Before materials are bound, check that they are there, and load them."""
+    """Check that the targets of a material binding exist and are materials, and load any that are empty."""
     with Prims.open(frames.stage, sorted(set(targets))) as materials:
         if materials.lacking(_LOADED):
             materials.require_existing("It is the target of a material binding. Check the path, or spawn it first.")
@@ -71,7 +74,7 @@ def _path_in_usd(clone_sources: dict[str, str], path: str) -> str:
 
 
 def _load(frames: Frames, source: str, targets: list[str]) -> None:
-    """Have ovstage load a copy of the material that something binds, and put that in place of the empty ones."""
+    """Replace the empty materials at ``targets`` with clones of a bound copy of ``source``, which ovstage does load."""
     with template(frames, _ROOT, _BOUND_COPY % source), Prims.open(frames.stage, [f"{_ROOT}/Copy"]) as copy:
         if copy.lacking(_LOADED):
             raise ValueError(

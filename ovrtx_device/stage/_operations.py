@@ -1,4 +1,4 @@
-"""Waiting for a stage, and asking it where its write floor is."""
+"""Waiting for a stage's operations, and querying its write floor."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ovrtx_device.stage._shared import shared_state
 
 
 class StageOperation(PendingOperation):
-    """An operation of ovstage. A stage numbers them in order, so a gap between two of ours shows that others ran."""
+    """An ovstage operation and its sequence number. A gap between two of our numbers shows that others ran."""
 
     __slots__ = ("_stage", "number")
 
@@ -21,20 +21,23 @@ class StageOperation(PendingOperation):
         self._stage, self.number = stage, raw_id(operation.op_id)
 
     def _resume_wait(self) -> None:
-        """Ctrl-C arrives as the native wait returns, so the Python operation is used up, with its outcome unread."""
+        """Repeat an interrupted wait on a new operation object with the same id.
+
+        Ctrl-C is raised as the native wait returns, which leaves the original object consumed and its result unread.
+        """
         used_up = self._operation
         try:
             type(used_up)(self._stage, used_up.status, used_up.op_id).wait()
         except RuntimeError as error:
-            if not has_code(error, "INVALID_ARGUMENT", "INVALID_HANDLE"):  # these mean that the first wait got there
+            if not has_code(error, "INVALID_ARGUMENT", "INVALID_HANDLE"):  # these mean that the first wait completed
                 raise
 
 
 class Marker:
-    """An operation that changes nothing. A stage numbers its operations, so this one's number shows if others ran.
+    """A no-op operation, whose sequence number shows whether other operations ran before it.
 
-    It seals ordinal 0, where the floor starts. A query for the floor would have a number too, but releasing a query
-    blocks while a write runs.
+    It seals ordinal 0, which is the initial write floor. A query for the floor would have a number too, but releasing a
+    query blocks while a write runs.
     """
 
     def __init__(self, stage: Any) -> None:
@@ -46,7 +49,8 @@ class Marker:
         unless_destroyed(self._release)
 
     def _release(self) -> None:
-        if self._stage.release_op(self._operation.op_id):  # far cheaper than a wait, but refused until it has run
+        # Much cheaper than a wait, but returns an error until the operation has run.
+        if self._stage.release_op(self._operation.op_id):
             self._operation.wait()
 
 
@@ -60,17 +64,18 @@ def write_floor(stage: Any, attribute: str | None = None) -> int:
 def wait_until_idle(stage: Any) -> None:
     """Block until the stage has run what is queued. Do this before a read.
 
-    ovstage refuses a read of what a queued write or seal bears on. Worse, a read claims its prims as soon as it is
-    queued, which makes an earlier write fail if that is the first to one of their attributes.
+    ovstage rejects a read of data that a queued write or seal affects. Worse, a read locks its prims as soon as it is
+    queued. An earlier queued write then fails if it is the first write to one of those prims' attributes.
     """
     wait_for_usd(stage)
-    with stage.get_oldest_preserved_ordinal() as query:  # any question will do
+    with stage.get_oldest_preserved_ordinal() as query:  # any query waits for the queue
         query.wait()
 
 
 def wait_for_usd(stage: Any) -> None:
-    """Block until any USD operation that the application has started is done. It runs apart from the stage's own."""
+    """Block until the application's last USD operation is done. USD operations run outside the stage's queue."""
     shared = shared_state(stage)
     if shared.usd_operation is not None:
         number, shared.usd_operation = shared.usd_operation, None
-        import_ovstage().population.Operation(stage, 0, number).wait()  # which raises only what no other wait has
+        # Raises a failure only if no other wait has raised it.
+        import_ovstage().population.Operation(stage, 0, number).wait()

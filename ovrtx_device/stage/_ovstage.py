@@ -1,10 +1,10 @@
-"""Importing ovstage, and where its releases differ. ``_columns`` has the differences in reads."""
+"""Importing ovstage, and handling the differences between its releases. ``_columns`` handles those in reads."""
 
 from __future__ import annotations
 
 from typing import Any
 
-LATEST = 2**63 - 1  # the highest ordinal that every release takes: they are signed from 0.4
+LATEST = 2**63 - 1  # the highest ordinal that every release accepts: ordinals are signed from ovstage 0.4
 STAGE_INFO = "/__Fabric_StageInfo"  # where ovstage keeps the metadata of the USD that it has opened
 
 
@@ -24,7 +24,7 @@ def import_ovstage() -> Any:
 
 
 def require_stage(stage: object) -> None:
-    """Refuse anything but a real stage. ``isinstance`` would believe ``MagicMock(spec=ovstage.Stage)``."""
+    """Raise unless ``stage`` is a real stage. ``isinstance`` would accept ``MagicMock(spec=ovstage.Stage)``."""
     if not any(kind.__name__ == "Stage" and kind.__module__.startswith("ovstage.") for kind in type(stage).__mro__):
         raise TypeError(
             f"Expected an ovstage.Stage, found {type(stage).__name__}. In a test, use a real stage too: it needs no "
@@ -33,20 +33,20 @@ def require_stage(stage: object) -> None:
 
 
 def has_placement() -> bool:
-    """Whether a read can ask for GPU memory, which it can from 0.3."""
+    """Whether a read can return GPU memory, which ovstage supports from 0.3."""
     return hasattr(import_ovstage(), "Placement")
 
 
 def raw_id(handle: Any) -> Any:
-    """The integer behind a token, a path or an operation's id. Each has a type of its own from 0.4."""
+    """The integer value of a token, a path or an operation's id. From ovstage 0.4, each has a wrapper type."""
     return getattr(handle, "raw_id", handle)
 
 
 def path_text(dictionary: Any, path_id: Any) -> str:
-    """The path that a value of a relationship stands for."""
+    """Convert a path id, as a relationship stores it, to the path's text."""
     return str(dictionary.path_to_string(getattr(import_ovstage(), "PrimPath", int)(int(path_id))))
 
 
 def token_text(dictionary: Any, token_id: Any) -> str:
-    """The text that a token's value stands for. The dictionary does not hold the empty one, which is 0."""
+    """Convert a token id to its text. Id 0 is the empty token, which the dictionary does not hold."""
     return str(dictionary.token_to_string(getattr(import_ovstage(), "Token", int)(int(token_id)))) if token_id else ""

@@ -1,4 +1,4 @@
-"""Giving a list of prim paths to ovstage."""
+"""Creating an ovstage path list quickly from many prim paths."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import numpy as np
 
 
 def make_path_list(dictionary: Any, paths: Sequence[str]) -> Any:
-    """``create_path_list_from_strings`` for checked paths, several times faster.
+    """``create_path_list_from_strings`` for paths that are already validated, several times faster.
 
-    ovstage spends most of that call packing the strings for C, one at a time. Where its packer gives what it gives in
-    0.2 and 0.3, our own dictionary object gets one that packs all at once.
+    ovstage spends most of that call packing the strings for C, one at a time. If its packer returns the struct layout
+    of ovstage 0.2 and 0.3, this patches our own dictionary object, for one call, to use strings that NumPy has packed.
     """
     packer = getattr(type(dictionary), "_string_array", None)
     kind = packer([])[0]._type_ if packer and len(paths) > 16 else None

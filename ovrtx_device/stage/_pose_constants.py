@@ -18,7 +18,7 @@ _ONE_FOR_ALL: dict[str, list[tuple[int, ...]]] = {"scales": [()], "offsets": [(7
 
 
 def host_constants(given: dict[str, Any], paths: Sequence[str]) -> dict[str, NDArray[Any]]:
-    """Each argument that is not ``None``, with one row for each prim."""
+    """Check each argument that is not ``None``, and return it as a host array with one row for each prim."""
     constants = {}
     for name, values in given.items():
         if values is not None:

@@ -31,7 +31,7 @@ from ovrtx_device.typing import SupportsDLPack, _Poses
 
 
 class PoseBinding(StageBinding):
-    """The world poses of some prims. ``StageWriter.bind_poses`` makes it, and has an example."""
+    """The world poses of a list of prims. Made by ``StageWriter.bind_poses``, which has an example."""
 
     def __init__(self, ring: Ring, consumer: _PoseConsumer) -> None:
         super().__init__(ring)
@@ -40,9 +40,9 @@ class PoseBinding(StageBinding):
     def write(self, poses: _Poses, *, scales: SupportsDLPack | None = None) -> None:
         """Publish world poses in the open frame, with one kernel on the writer's device and its current stream.
 
-        Blocks until ovstage has taken the last frame's writes, and the first time until it has reset the transform
-        stacks. After an edit of the scene it also reads the prims' scales again. You may then drop the arrays, or
-        change them on that stream or on torch's current one.
+        Blocks until ovstage has finished the previous frame's writes. The first call also waits for ovstage to reset
+        the transform stacks, and a call after an edit of the scene reads the prims' scales again. Once it returns, you
+        may free the arrays, or change them on that stream or on torch's current one.
 
         Args:
             poses: On the writer's device, in any form that ``poses_to_matrices`` takes: ``wp.transform`` values, rows
@@ -52,9 +52,9 @@ class PoseBinding(StageBinding):
 
         Raises:
             DeviceMismatchError: An array is on another device.
-            TypeError: They are not poses, or not scales.
-            ValueError: There is not one for each prim, or there are too few poses for ``indices``, or a prim has been
-                removed or is now mirrored. Nothing is written.
+            TypeError: ``poses`` does not hold poses, or ``scales`` does not hold scales.
+            ValueError: There is not one pose or scale for each prim, or there are too few poses for ``indices``, or a
+                prim has been removed or is now mirrored. Nothing is written.
             RuntimeError: A prim has been spawned again in the open frame, so its scale cannot be read. Commit first.
             ClosedError: The binding is closed.
         """
@@ -64,18 +64,21 @@ class PoseBinding(StageBinding):
 
 
 class _PoseConsumer(StageConsumer):
-    """Resets the transform stack along with the first poses: any sooner, and the prims would leave their parents."""
+    """Computes a pose binding's matrices, and resets the prims' transform stacks with the first write.
+
+    An earlier reset would detach the prims from their parents' transforms before they have world poses.
+    """
 
     def __init__(
         self, frames: Frames, prims: Prims, constants: dict[str, NDArray[Any]], options: PoseOptions, is_physics: bool
     ) -> None:
-        """``constants`` are the kernel's arguments that hold for every frame."""
+        """``constants`` are the kernel's arguments that are the same in every frame."""
         stretches = None if "scales" in constants else _present_stretches(frames, prims, is_physics)
         super().__init__(frames, prims, XFORM, USUAL_TYPES[XFORM], semantic_value("MATRIX"), missing=[])
         self._stretches, self._is_physics = stretches, is_physics  # no stretches if the caller has given scales
         self._own_options, self._options_with_scales = options._replace(scale_count=0), options
         self._flag_writes_seen = frames.shared.flag_writes
-        self._uploads: dict[str, wp.array] = {}  # which must live as long as the ring may have a kernel in flight
+        self._uploads: dict[str, wp.array] = {}  # these must outlive any of the ring's kernels that are in flight
         self._upload({**constants, **_as_arguments(stretches)})
         self._scale_rows = {SCALE_ROWS: self._uploads.pop(SCALE_ROWS)} if SCALE_ROWS in constants else {}
         self.is_in_world = True
@@ -98,7 +101,7 @@ class _PoseConsumer(StageConsumer):
 
     def _scene_changed(self) -> None:
         super()._scene_changed()
-        self.is_in_world = True  # a prim that was loaded anew has its authored flag again
+        self.is_in_world = True  # a reloaded prim has its authored omni:resetXformStack again
         if self._stretches is not None:
             last = self._download()
             written = None if last is None else last.rows.view(np.float64).reshape(-1, 4, 4)
@@ -112,7 +115,7 @@ class _PoseConsumer(StageConsumer):
                 self._stretches = stretches
 
     def _upload(self, arguments: dict[str, NDArray[Any] | None]) -> None:
-        """The ring orders each later fill behind the current stream."""
+        """Upload kernel arguments on the current stream, which the ring makes each later fill wait for."""
         for name, host in arguments.items():
             if host is None:
                 self._uploads.pop(name, None)
@@ -123,7 +126,8 @@ class _PoseConsumer(StageConsumer):
 def _present_stretches(
     frames: Frames, prims: Prims, is_physics: bool, earlier: Earlier | None = None
 ) -> NDArray[np.float64]:
-    if frames.shared.needs_hierarchy:  # as after a clone that the application has sealed by itself
+    # World matrices may be stale, as after a clone that the application sealed itself.
+    if frames.shared.needs_hierarchy:
         floor = write_floor(frames.stage)
         frames.stage.compute_hierarchy(floor, floor, import_ovstage().HierarchyComputationModel.RUNTIME_DEFAULT)
     return world_stretches(prims, is_physics, earlier)

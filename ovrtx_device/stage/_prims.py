@@ -1,4 +1,4 @@
-"""Some prims of a stage: their handles in ovstage, and what the stage holds for them."""
+"""The ovstage query for a list of prims, and reads of those prims' existence, types and attributes."""
 
 from __future__ import annotations
 
@@ -26,15 +26,16 @@ from ovrtx_device.stage._tensors import ValueType
 
 
 class Prims:
-    """A query for a list of paths. ovstage takes microseconds a path to make one, so all users of a list share it.
+    """A query for a list of paths. Creating one takes microseconds for each path, so all users of a list share it.
 
-    Use it with the stage's lock. Reads also need ``HeldInterrupts``: one that is lost makes later writes fail for good.
+    Hold the stage's lock while you use it. Reads also need ``HeldInterrupts``: a read that Ctrl-C leaves unreleased
+    makes later writes fail permanently.
     """
 
     def __init__(self, stage: Any, paths: tuple[str, ...]) -> None:
         self.stage, self.paths, self.path_list = stage, paths, PathList(paths)
         self.edits = 0
-        """How often some of these prims may have been removed or loaded anew."""
+        """The number of edits so far that may have removed or reloaded some of these prims."""
         self._users, self._existed_at = 0, -1
         self._releases: list[Callable[[], object]] = []
         self._list_in_our_order: object = None
@@ -88,7 +89,7 @@ class Prims:
             yield found
 
     def positions(self, column: Column) -> NDArray[Any]:
-        """Where the prims of a column are in ``paths``. It counts them in a list of its own, usually a copy of ours."""
+        """The index in ``paths`` of each prim of a column, which has its own path list, usually a copy of ours."""
         if column.prim_list not in (self._handle, self._list_in_our_order):
             theirs, ours = map(self.dictionary.get_paths, (column.prim_list, self._handle))
             if theirs != ours:
@@ -106,7 +107,7 @@ class Prims:
         return [self.paths[index] for index in np.flatnonzero(absent)]
 
     def require_existing(self, advice: str = "Check the path, and load the scene first.") -> None:
-        """Asks the stage only if the scene has been edited since it last did."""
+        """Raise if a prim is missing. After one success, this reads the stage again only if the scene was edited."""
         if self._existed_at != self.edits and (missing := self.missing()):
             raise ValueError(
                 f"Expected the stage to have every prim, found {len(missing)} of {len(self)} missing, the first of "
@@ -148,8 +149,9 @@ class Prims:
             raise
 
     def near_name(self, attribute: str, usual: Iterable[str]) -> str | None:
-        """The attribute of these prims, or out of ``usual``, that ``attribute`` looks like a misspelling of."""
-        with self.stage.query_from_path_list(self._handle) as query:  # a query keeps the first list that it gave
+        """Return the name that ``attribute`` seems to misspell, among these prims' attributes and ``usual``."""
+        # A new query, since a query caches its first attribute list.
+        with self.stage.query_from_path_list(self._handle) as query:
             names = {token_text(self.dictionary, raw_id(token)) for token in query.result().attributes}
         names.update(usual)
         likeness, name = max((_likeness(attribute, name), name) for name in names)
@@ -158,8 +160,9 @@ class Prims:
     def missing(self) -> list[str]:
         """The prims that the stage lacks, sealed or not.
 
-        A removed prim that was ever written keeps its ``usd-path`` for a query that names it, though not for a query of
-        the whole stage. That takes longer, so first look for an attribute that every drawable prim has.
+        If a removed prim was ever written, a query that names it still returns its ``usd-path``. A query of the whole
+        stage does not, but is slower. So first read ``purpose``, which every drawable prim has, and query the whole
+        stage only if that leaves a prim in doubt.
         """
         try:
             with self.read("purpose") as columns:
@@ -182,7 +185,7 @@ def has_opened_usd(stage: Any) -> bool:
 
 
 def has_scene(stage: Any) -> bool:
-    """Whether any prim came from USD. A prim that a write made has no type, and ovstage adds one typed prim itself."""
+    """Whether any prim came from USD. A prim created by a write has no type, and ovstage adds one typed prim itself."""
     ovstage = import_ovstage()
     with stage.query(ovstage.Filter([ovstage.Predicate("usd-prim-type", ovstage.FilterOp.HAS)])) as typed:
         typed.wait()
@@ -196,7 +199,7 @@ def _advice_for(stage: Any, path: str, advice: str) -> str:
         originals = read_by_path(stage, paths_where(stage, has=attribute), attribute)
     except RuntimeError as error:
         if has_code(error, "WRITE_FLOOR_VIOLATION"):
-            return f"{advice} If it is a prototype of a PointInstancer, ovstage has renamed it to proto0, proto1 or so."
+            return f"{advice} If it is a prototype of a PointInstancer, ovstage has renamed it to proto0, proto1, etc."
         raise
     with import_ovstage().PathDictionary(stage) as dictionary:
         found = [new for new, old in originals.items() if f"{path_text(dictionary, old[0])}/".startswith(f"{path}/")]
@@ -208,7 +211,7 @@ def _advice_for(stage: Any, path: str, advice: str) -> str:
 
 
 def _likeness(typed: str, name: str) -> float:
-    """From 0 to 1. Names that differ in a number, or in having another namespace, are taken to be meant that way."""
+    """Score two names' similarity from 0 to 1. A different trailing number or namespace counts as deliberate."""
     if re.sub(r"[\d_]+$", "", typed) == re.sub(r"[\d_]+$", "", name):
         return 0.0
     (typed_space, _, typed_end), (space, _, end) = (text.strip().casefold().rpartition(":") for text in (typed, name))

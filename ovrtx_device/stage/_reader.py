@@ -27,7 +27,7 @@ from ovrtx_device.typing import _Stage
 
 wp.set_module_options({"enable_backward": False})
 
-_BUILT_IN_TEXT = {  # which ovstage gives as plain integers
+_BUILT_IN_TEXT = {  # ovstage returns these attributes as plain integers, with no text semantic
     **dict.fromkeys(["usd-prim-type", "usd-schemas", "usd-ancestor-types"], "TOKEN_ID"),
     **dict.fromkeys(["usd-path", "usd-parent", "usd-children"], "RELATIONSHIP_PATH_ID"),
 }
@@ -38,22 +38,22 @@ def read_attribute(
 ) -> Any:
     """Copy the latest sealed values of one attribute out of a stage, in the order of ``paths``.
 
-    The result is yours, on ``device``, and ready for Warp's and torch's current streams. The call blocks until the
-    stage has run what is queued, and on a GPU it may wait for Warp's stream too. From ovstage 0.3, fixed-size values
-    stay on the GPU; array attributes, and everything on 0.2, go through the host.
+    The result is a new copy on ``device``, ready to use on Warp's and torch's current streams. The call blocks until
+    the stage has run what is queued, and on a GPU it may wait for Warp's stream too. From ovstage 0.3, fixed-size
+    values stay on the GPU; array attributes, and everything on 0.2, go through the host.
 
     Args:
         stage: An ``ovstage.Stage``.
         paths: Absolute prim paths, each once.
-        attribute: Its name. World matrices are ``"omni:fabric:worldMatrix"``: ovstage derives them from every write so
-            far, sealed or not.
+        attribute: The attribute's name. World matrices are ``"omni:fabric:worldMatrix"``: ovstage derives them from
+            every write so far, sealed or not.
         device: The resolved Warp device.
-        ordinal: Refuse values that are newer than this. ovstage keeps only the latest, so it cannot go back.
+        ordinal: Raise if the values are newer than this ordinal. ovstage keeps no older values to return instead.
 
     Returns:
         A Warp array with one value for each prim, or for an array attribute a list with one Warp array for each. Text
         comes as a list too: a string for each prim, or a list of strings, as for a relationship's targets. With no
-        paths there is no type to go by, and the result is an empty list.
+        paths the type is unknown, and the result is an empty list.
 
     Raises:
         ValueError: A prim or its attribute is missing. The message names it.
@@ -103,8 +103,11 @@ def _only_latest(attribute: str, ordinal: int) -> str:
 
 
 def _require_unchanged_since(prims: Prims, attribute: str, ordinal: int) -> None:
-    """ovstage would give newer values in silence: for world matrices, which have no history, and for all before 0.3."""
-    if ordinal <= shared_state(prims.stage).usd_applied_above:  # it keeps no history of what comes from USD either
+    """Raise if the values changed after ``ordinal``, in the cases where ovstage would silently return the newer ones.
+
+    Those are world matrices, which have no history, and every attribute before ovstage 0.3.
+    """
+    if ordinal <= shared_state(prims.stage).usd_applied_above:  # values that come from USD have no history either
         changed = True
     elif attribute == WORLD_MATRIX:
         changed = write_floor(prims.stage) > ordinal
@@ -149,7 +152,10 @@ def _gather(rows: wp.array2d[wp.int32], table: wp.array2d[wp.uint8], out: wp.arr
 
 
 def _read_on_gpu(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdapter) -> wp.array | None:
-    """The values, unless they have to go through the host. With no event, a placed read is complete when it returns."""
+    """Read the values into GPU memory, or return ``None`` if they have to go through the host.
+
+    A read that has a ``placement`` and no event is complete when it returns.
+    """
     device = adapter.memory
     stream = device.stream  # read once, since another thread's array.numpy() changes it for a moment
     try:
@@ -166,7 +172,7 @@ def _read_on_gpu(prims: Prims, attribute: str, ordinal: int, adapter: DeviceAdap
                     inputs.append([rows, *(view_of(array, wp.uint8, (len(array), size)) for array in (table, out))])
                     wp.launch(_gather, (len(column), size), inputs[-1], stream=stream)
             finally:
-                adapt(device).wait_for_stream(stream)  # the stage takes its memory back when the read ends
+                adapt(device).wait_for_stream(stream)  # the stage's memory is valid only until the read ends
             return out
     except RuntimeError as error:
         # These mean an array attribute before 0.4, and a stage that cannot place its values on a GPU.
@@ -203,7 +209,8 @@ def _decode(value: NDArray[Any], attribute: str, stored: ValueType, dictionary: 
     if stored.semantic == "STRING":
         return value.tobytes().decode()
     text = path_text if stored.semantic == "RELATIONSHIP_PATH_ID" else token_text
-    texts = [text(dictionary, one) for one in value[:: stored.lanes]]  # of an asset's two paths, the authored one
+    # An asset has an authored and a resolved path; use the authored one.
+    texts = [text(dictionary, one) for one in value[:: stored.lanes]]
     if any(one and not found for one, found in zip(value[:: stored.lanes], texts, strict=True)):
         raise RuntimeError(
             f"ovstage has no text for the ids that it holds in {attribute!r}, as happens when it loads a token[] "

@@ -1,4 +1,4 @@
-"""The scale that each prim has in world space. A pose has none, so it has to be put back."""
+"""Reading each prim's world scale and shear, which a pose binding must reapply because a pose has neither."""
 
 from __future__ import annotations
 
@@ -23,12 +23,14 @@ class Earlier(NamedTuple):
 
 
 def world_stretches(prims: Prims, is_physics: bool, earlier: Earlier | None) -> NDArray[np.float64]:
-    """Each prim's world matrix without its pose: a symmetric 3 by 3 matrix, which is diagonal unless there is shear.
+    """Return each prim's stretch: its world matrix without the pose.
 
-    USD's physics parser takes a mirror for a negative scale along all three axes, and so does ``is_physics``.
+    A stretch is a symmetric 3 by 3 matrix, which is diagonal unless there is shear.
 
-    A prim keeps its earlier stretch if its matrix is the one that was written, whose scales may have been for one frame
-    only, or is not finite, as after a simulation has blown up.
+    With ``is_physics``, a mirrored prim gets a negative scale along all three axes, as in USD's physics parser.
+
+    A prim keeps its earlier stretch in two cases: its matrix is the one that the binding wrote, whose scales may have
+    been for one frame only; or its matrix is not finite, as after a simulation has diverged.
     """
     world = _world_matrices(prims)
     is_kept = ~np.isfinite(world).all(axis=(1, 2))
@@ -65,7 +67,7 @@ def _world_matrices(prims: Prims) -> NDArray[np.float64]:
     try:
         values, is_lacking = _read(prims, WORLD_MATRIX, np.eye(4).ravel())
         world = values.reshape(-1, 4, 4)[:, :3, :3].copy()
-        if (lacking := np.flatnonzero(is_lacking)).size:  # a prim that a write made has no world matrix
+        if (lacking := np.flatnonzero(is_lacking)).size:  # a prim created by a write has no world matrix
             world[lacking] = _compose(prims.stage, [prims.paths[index] for index in lacking])
     except RuntimeError as error:
         if has_code(error, "WRITE_FLOOR_VIOLATION"):
@@ -94,7 +96,7 @@ def _compose(stage: Any, paths: list[str]) -> NDArray[Any]:
 
 
 def _read(prims: Prims, attribute: str, default: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    """Each prim's value, and whether it has none, and so got ``default``."""
+    """Return each prim's value, and a mask of the prims that have none and were given ``default``."""
     values, is_lacking = np.tile(default, (len(prims), 1)), np.ones(len(prims), bool)
     with prims.read(attribute) as columns:
         for column in columns:

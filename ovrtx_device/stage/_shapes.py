@@ -1,4 +1,4 @@
-"""What is known of the arrays that give prims their shape. ``_geometry`` acts on it when a frame is committed."""
+"""Tracking writes to geometry arrays, such as points and topology, for ``_geometry`` to check at each commit."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Shapes:
         self.unchecked: set[str] = set()
         """The prims whose lengths may have changed since the last commit."""
         self.moved: set[str] = set()
-        """The prims whose points or instances have been written since then."""
+        """The prims whose points or instance positions have been written since the last commit or flush."""
         self.prepared: set[str] = set()
-        """The prims whose bounds and normals allow for moving points already."""
+        """The prims whose bounds have already been widened, and whose stale normals have been deleted."""
 
     def note_write(self, paths: Sequence[str], attribute: str, sizes: NDArray[Any] | None) -> None:
         if attribute in DERIVED:
@@ -45,7 +45,7 @@ class Shapes:
                 self.lengths[attribute].update(zip(paths, sizes.tolist(), strict=True))
 
     def forget(self, paths: Set[str] | None) -> None:
-        """Drop what is known of these prims, or with ``None`` of all."""
+        """Discard the cached state of these prims, or with ``None`` of all prims."""
         for table in self.lengths.values():
             for path in list(table) if paths is None else paths:
                 table.pop(path, None)

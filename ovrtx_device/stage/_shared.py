@@ -1,4 +1,4 @@
-"""What all our writers and reads of one stage have in common."""
+"""The state that all of this library's writers and reads of one stage share."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from ovrtx_device.stage._shapes import Shapes
 
 
 class SharedState:
-    """It lives as long as its stage, so nothing in it may keep the stage alive."""
+    """One stage's shared state. It lives as long as the stage, so it must hold no strong reference to the stage."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
         """Held for each of our calls on the stage. ovstage can crash if two threads use it, even on different prims."""
         self.floor = -1
-        """The highest ordinal that we know to be sealed. ovstage itself knows of a seal only once it has run."""
+        """The highest ordinal known to be sealed, including queued seals, which ovstage reports only once they run."""
         self.open_prims: weakref.WeakValueDictionary[tuple[str, ...], Any] = weakref.WeakValueDictionary()
         self.ledgers: dict[str, Ledger] = collections.defaultdict(Ledger)
-        """By attribute."""
+        """The ledger of each attribute, by name."""
         self.shapes = Shapes()
         self.is_our_call = False
-        """Whether the thread that holds ``lock`` is making a call that ``_edits`` need not report."""
+        """Whether the thread that holds ``lock`` is making one of this library's calls, which ``_edits`` ignores."""
         self.flag_writes = 0
         """How often anything but a pose binding has written ``omni:resetXformStack``."""
         self.clone_sources: dict[str, str] = {}
@@ -39,13 +39,16 @@ class SharedState:
         self.may_have_earlier_edits = True
         """True until we know whether a scene was loaded before the stage's first writer was made."""
         self.has_unapplied_usd = False
-        """Whether the application may have USD edits waiting, which our own next apply would take along."""
+        """Whether the application may have pending USD edits, which our next ``apply_usd_changes`` would also apply."""
         self.needs_render_settings = False
         """Whether the scene may have a render product that has not been checked for ovrtx's settings."""
         self.needs_hierarchy = False
         """Whether world matrices or visibility may be out of date. A write of any transform refreshes them all."""
         self.has_unapplied_flags = False
-        """ovstage 0.2 applies a reset flag only when the transform of that prim, or of an ancestor, is written."""
+        """Whether a write of ``omni:resetXformStack`` may not have taken effect yet.
+
+        ovstage 0.2 applies that flag only when the transform of the prim, or of an ancestor, is written.
+        """
 
     def raise_floor(self, ordinal: int) -> None:
         if ordinal > self.floor:
@@ -62,7 +65,7 @@ class SharedState:
             self.is_our_call = was_ours
 
     def note_edit(self, paths: Set[str] | None = None) -> None:
-        """These prims, or with ``None`` any prims, may have been removed or loaded anew."""
+        """Record that these prims, or with ``None`` any prims, may have been removed or reloaded."""
         for prims in list(self.open_prims.values()):
             if paths is None or not paths.isdisjoint(prims.paths):
                 prims.edits += 1

@@ -1,7 +1,7 @@
 """Loading USD into a stage without disturbing what is there.
 
 A reference that is added under an existing prim makes ovstage load that prim again, which undoes our writes and deletes
-any clones below it. So USD is loaded at a new root, cloned from there to where it belongs, and taken out again.
+any clones below it. So USD is loaded at a temporary root, cloned from there to its destination, and then removed.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _NO_INSTANCE = '#usda 1.0\n(defaultPrim = "Root")\nover "Root" (instanceable = f
 
 @contextlib.contextmanager
 def template(frames: Frames, root: str, usd: str | Path) -> Iterator[None]:
-    """Have the default prim of USDA text, or of a file, at ``root`` for the length of the block."""
+    """Load the default prim of USDA text, or of a file, at ``root``, and remove it when the block ends."""
     population, stage = import_ovstage().population, frames.stage
     with frames.shared.our_calls(), contextlib.ExitStack() as references:
 
@@ -40,7 +40,8 @@ def template(frames: Frames, root: str, usd: str | Path) -> Iterator[None]:
             what = "the text" if isinstance(usd, str) else repr(str(usd))
             raise ValueError(f"ovstage cannot read {what} as USD. Check it with usdchecker. It says: {error}") from None
         _apply(frames)
-        # An instance draws a prototype that would go with the reference, so each gets geometry of its own.
+        # An instance's prototype would be removed with the reference, so turn instancing off to give each instance its
+        # own geometry.
         done: set[str] = set()
         while instances := set(paths_where(stage, has="_isSceneGraphInstancingRoot", below=[root])) - done:
             for path in sorted(instances):
@@ -58,7 +59,7 @@ def clone(frames: Frames, source: str, targets: list[str]) -> None:
 
 
 def delete_subtrees(frames: Frames, roots: list[str]) -> None:
-    """ovstage deletes only the prims that it is given, so find all those below them."""
+    """Delete these prims and their descendants. ovstage itself deletes only the prims that it is given."""
     paths = {*roots, *paths_where(frames.stage, below=roots)}
     with Prims.open(frames.stage, sorted(paths)) as prims, frames.shared.our_calls():
         frames.shared.note_edit(paths)
@@ -74,7 +75,10 @@ def _apply(frames: Frames) -> None:
 
 
 def _require_population(frames: Frames) -> None:
-    """ovstage takes a reference only once it has opened some USD, and 0.2 drops every other prim when it does."""
+    """Open an empty USD scene if none is open, since ovstage accepts a reference only after it has opened one.
+
+    Raises instead if the stage has prims, because ovstage 0.2 would delete them when it opens the scene.
+    """
     if has_opened_usd(frames.stage):
         return
     with frames.stage.query() as everything:

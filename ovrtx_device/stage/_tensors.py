@@ -1,4 +1,4 @@
-"""The types that a stage stores, and the descriptors that tell ovstage where values of them lie."""
+"""The value types that a stage stores, and the DLPack descriptors that pass arrays of them to ovstage."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class ValueType(NamedTuple):
 
     @property
     def storage(self) -> tuple[np.dtype[Any], int, bool]:
-        """What ovstage compares: it refuses a write that differs in any of these."""
+        """The fields that ovstage compares with the stored type. It rejects a write that differs in any of them."""
         return self.scalar, self.lanes, self.is_array
 
     def warp_dtype(self) -> Any:
@@ -69,7 +69,7 @@ class ValueType(NamedTuple):
         return import_ovstage().DLDataType(*code_and_bits(self.scalar), self.lanes)
 
     def described_as(self, dtype: Any) -> str:
-        """In the words of a caller who bound it as ``dtype``: ``wp.quatf`` and ``wp.vec4f`` are stored alike."""
+        """Describe this type by the name of the caller's ``dtype``: ``wp.quatf`` and ``wp.vec4f`` are stored alike."""
         value = _TEXTS.get(self.semantic) or name_of(dtype)
         return f"an array of {value}s" if self.is_array and self.semantic != "STRING" else f"one {value}"
 
@@ -78,13 +78,13 @@ class ValueType(NamedTuple):
 
 
 def describe_host(values: NDArray[Any], value_type: ValueType) -> Any:
-    """The descriptor of contiguous host values, which it keeps alive."""
+    """Return a DLPack descriptor of contiguous host values. The descriptor keeps the values alive."""
     shape = [values.size // value_type.lanes]
     return import_ovstage().make_dltensor(values, dtype=value_type.dl_data_type(), shape=shape)
 
 
 class TensorTable:
-    """Descriptors of runs of Warp values, side by side in memory so that NumPy can move and resize all at once.
+    """DLPack descriptors of ranges of Warp memory, in one C array so that NumPy can update them all at once.
 
     ovstage reads a descriptor's length when the write runs, so change a table only once its last write has finished.
     """
@@ -110,7 +110,8 @@ class TensorTable:
         """Fill the table with copies of ``first``, each with a length of its own. Returns the column of addresses."""
         kind = type(first)
         table = (kind * self.count).from_buffer_copy(bytes(first) * self.count)
-        table.keep_alive = first, self._lengths  # each descriptor refers to the table, and the table points at these
+        # Each descriptor keeps the table alive, and the table points into these.
+        table.keep_alive = first, self._lengths
         words = np.frombuffer(table, np.int64).reshape(self.count, -1)
         words[:, kind.shape.offset // 8] = self._lengths.ctypes.data + 8 * np.arange(self.count)
         self.tensors = table[:]

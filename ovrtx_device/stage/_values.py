@@ -1,4 +1,4 @@
-"""From the values that people type to the bytes that a stage stores. Nothing is changed to make it fit."""
+"""Converting Python, NumPy, Warp and USD values to a stage's stored types. A value that does not fit is an error."""
 
 from __future__ import annotations
 
@@ -29,11 +29,11 @@ class _OneValue(np.ndarray):  # type: ignore[type-arg,unused-ignore]
 
 
 def on_host(value: Any) -> Any:
-    """``value`` in a form that can be looked at twice, with NumPy arrays for its tensors and Warp's values."""
+    """Return ``value`` with its iterators turned into lists, and its tensors and Warp values into NumPy's types."""
     if isinstance(value, Iterator | list | tuple):
         return [item if type(item) in (int, float, str) else on_host(item) for item in value]
     kind: Any = type(value)
-    if wp.types.type_is_composite(kind):  # NumPy would take the bits of its halves for integers
+    if wp.types.type_is_composite(kind):  # np.asarray would read the bits of float16 components as integers
         scalar, shape = element(kind)
         return np.frombuffer(value, numpy_type(scalar)).reshape(shape).view(_OneValue)
     if kind in SCALARS.values():
@@ -48,7 +48,7 @@ def on_host(value: Any) -> Any:
 
 
 def is_list(value: Any) -> bool:
-    """Whether ``value`` is several things in an order."""
+    """Whether ``value`` is an ordered collection, other than a string or bytes."""
     if isinstance(value, np.ndarray):
         return value.ndim > 0
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Set | Mapping)
@@ -68,7 +68,7 @@ def possible_types(values: Any) -> list[ValueType]:
 
     rows = [_numbers(value, "an attribute that is not text") for value in values]
     shape, scalar = np.shape(first), np.result_type(*{row.dtype for row in rows})
-    if type(_first_number(first)) in (bool, int, float):  # Python's, which have no size
+    if type(_first_number(first)) in (bool, int, float):  # Python's numbers have no bit width
         scalar = np.dtype(np.float64 if shape == (4, 4) else {"b": bool, "f": np.float32}.get(scalar.kind, np.int32))
     elif scalar in NOT_STORED:
         scalar = np.dtype(np.int32)
@@ -90,12 +90,12 @@ def possible_types(values: Any) -> list[ValueType]:
 
 
 def is_untyped_integer(values: Any) -> bool:
-    """Whether these are all Python's integers, which people also write where they mean floats."""
+    """Whether the values are plain Python integers, which users also write where they mean floats."""
     return type(_first_number(values)) is int and possible_types(values)[0].scalar.kind == "i"
 
 
 def targets_in(values: Any) -> list[str]:
-    """The prim paths among the values of a relationship. ``encode`` refuses what is no path."""
+    """The prim paths among the values of a relationship. Other values are skipped here, and checked by ``encode``."""
     items = [item for value in values for item in (value if is_list(value) else [value])]
     return [str(item) for item in items if _is_text(item) and is_prim_path(str(item))]
 
@@ -108,14 +108,14 @@ def _first_number(value: Any) -> Any:
 
 
 def encode(values: Any, attribute: str, stored: ValueType, dictionary: Any) -> NDArray[Any] | list[NDArray[Any]]:
-    """A new array for each of ``values``, of shape ``(length, lanes)``. If the lengths agree, these may be stacked."""
+    """Convert each of ``values`` to a new ``(length, lanes)`` array. Arrays of equal length may come stacked in one."""
     if stored.is_text:
         return [_encode_text(value, attribute, stored, dictionary) for value in values]
     what = f"{attribute!r}, which is {stored}"
     if isinstance(values, np.ndarray) and values.dtype.kind in "biuf":
         return _fit(values, what, stored)
     try:
-        return _fit(_numbers(values, what), what, stored)  # all at once, if they are alike
+        return _fit(_numbers(values, what), what, stored)  # convert all at once, if the values have the same shape
     except (TypeError, ValueError):
         return [_fit(_numbers(value, what)[None], what, stored)[0] for value in values]
 
@@ -177,4 +177,5 @@ def _encode_text(value: Any, attribute: str, stored: ValueType, dictionary: Any)
             ids.append(int(raw_id(dictionary.intern_path(text))))
         else:
             ids.append(int(raw_id(dictionary.intern_token(text))) if text else 0)
-    return np.repeat(np.array(ids, np.uint64)[:, None], stored.lanes, axis=1)  # an asset is also its own resolved path
+    # An asset's path is repeated as its resolved path.
+    return np.repeat(np.array(ids, np.uint64)[:, None], stored.lanes, axis=1)

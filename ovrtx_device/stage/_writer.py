@@ -1,4 +1,4 @@
-"""Frames: binding attributes, and sealing what was written."""
+"""``StageWriter``, which binds and writes the attributes of an ovstage stage, and commits the writes as frames."""
 
 from __future__ import annotations
 
@@ -46,16 +46,16 @@ def stage_config(device: wp.Device) -> Any:
     """
     is_cuda, ovstage = adapt(device).is_cuda, import_ovstage()
     if not is_cuda:
-        return ovstage.StageConfig()  # the CPU model, unless a live stage has chosen already
+        return ovstage.StageConfig()  # the CPU hierarchy model, unless a live stage has already set another
     model = ovstage.HierarchyComputationModel.GPU_INCREMENTAL
     return ovstage.StageConfig(runtime_default_hierarchy_computation_model=model)
 
 
 class StageWriter:
-    """Writes frames from ``device`` into an ``ovstage.Stage``, which stays yours. A context manager.
+    """Writes frames from ``device`` into an ``ovstage.Stage``, which it does not own. A context manager.
 
-    Its bindings follow the scene, also through edits that you make with ovstage itself. To notice those, the first
-    writer wraps the calls that change this one stage object.
+    Its bindings are updated when the scene is edited, also by your own calls to ovstage. To detect those edits, the
+    first writer of a stage wraps the mutating methods of that one stage object.
 
     Args:
         stage: The stage. Close the writer before you destroy it.
@@ -64,7 +64,7 @@ class StageWriter:
             write floor. By default the writer stays above the floor, whoever moves it.
 
     Raises:
-        TypeError: ``stage`` is no stage, or ``device`` is not resolved.
+        TypeError: ``stage`` is not an ``ovstage.Stage``, or ``device`` is not resolved.
 
     Example:
         >>> import ovstage, warp as wp
@@ -91,7 +91,8 @@ class StageWriter:
         with frames.lock:
             watch_edits(stage)
         self._host_writer = HostWriter(frames)
-        self._rings: dict[Ring, weakref.ref[StageBinding]] = {}  # which outlive their bindings until a write is done
+        # A ring outlives its dropped binding until its last write is done.
+        self._rings: dict[Ring, weakref.ref[StageBinding]] = {}
         self._device, self._lock, self._closed = device, frames.lock, False
         if ordinal is not None:
             self.ordinal = ordinal
@@ -100,8 +101,9 @@ class StageWriter:
     def ordinal(self) -> int:
         """The ordinal that writes get now, and the one to load or edit the scene at.
 
-        A writer that follows the write floor asks the stage for it, which waits for what is queued there. Set this in
-        each frame if your application owns the ordinals: the writer then stops following the floor.
+        By default the writer stays above the write floor, so reading this queries the floor, which waits for the
+        stage's queued work. Set this in each frame if your application owns the ordinals: the writer then stops
+        following the floor.
         """
         with self._lock:
             if self._closed or self._frames.adapter.is_capturing:
@@ -129,19 +131,19 @@ class StageWriter:
         """Bind one attribute of some prims, for ``map_attribute_for_warp_writes`` or ``write_attribute_from_warp``.
 
         Allocates the binding's buffers on the writer's device. They live until the binding is closed or dropped, or the
-        writer is closed. The first write creates the attribute if the prims lack it, and no write brings back a prim
+        writer is closed. The first write creates the attribute if the prims lack it, and no write recreates a prim
         that has been removed. Blocks to compare the attribute with what the stage holds.
 
         Args:
             paths: Absolute prim paths, each once, in the order of your data.
-            attribute: Its name, such as ``"omni:xform"``.
+            attribute: The attribute's name, such as ``"omni:xform"``.
             dtype: The Warp type of one value: ``wp.mat44d`` for transforms, ``wp.vec3f`` for points.
             sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
             semantic: An ``ovstage.AttributeSemantic`` or its name. By default it follows from the attribute's name.
             slots: How many buffers to rotate.
-            must_exist: ``True`` refuses a prim that the stage does not have, and ``False`` has the first write make it.
-                By default it is refused if the stage has a scene, and made if not.
-            custom: Whether a new attribute is meant, although its name is near that of one the prims have.
+            must_exist: ``True`` raises for a prim that the stage lacks, and with ``False`` the first write creates it.
+                By default, a missing prim raises if the stage has a USD scene, and is created if not.
+            custom: Pass ``True`` to create an attribute whose name looks like a misspelling of a known one.
 
         Raises:
             TypeError: ovstage cannot store ``dtype``, or the stage or USD has the attribute as another type.
@@ -172,12 +174,12 @@ class StageWriter:
             indices: For each prim, the index of its pose, or -1 to leave it out of the binding. By default, the prim's
                 own index in ``paths``.
             scales: One number for all, or one or three for each prim. By default, the world scale and shear that
-                each has, which are read again after an edit of the scene. ``"physics"`` is the same, and also takes a
+                each has, which are read again after an edit of the scene. ``"physics"`` is the same, and also accepts a
                 mirrored prim, as USD's physics parser does: with a negative scale along all three axes.
             quaternion_order: ``"wxyz"`` if the quaternions of the poses and of ``offsets`` have w first. MuJoCo Warp's
                 do, although their type is ``wp.quat``.
             origins: A position for each prim, which is added to its pose: for worlds that all lie at the origin.
-            offsets: A fixed pose in the frame of the simulator's, as 7 numbers, such as a camera's mount. One for
+            offsets: A fixed pose relative to the simulator's pose, as 7 numbers, such as a camera's mount. One for
                 all, or one for each prim.
 
         Raises:
@@ -200,18 +202,18 @@ class StageWriter:
     def set(
         self, paths: Iterable[str], attribute: str, value: object = None, *, each: object = None, custom: bool = False
     ) -> None:
-        """Write values from the host in the open frame, on any writer: for set-up and occasional changes.
+        """Write values from the host in the open frame, whatever the device: for set-up and occasional changes.
 
         The values are copied, and converted to the type that the stage has for the attribute. It does not wait for the
         write. It reads the stage the first time that it sets an attribute of these paths, and after a scene edit.
 
         Args:
             paths: Absolute paths of prims that the stage has, each once.
-            attribute: Its name, such as ``"visibility"`` or ``"focalLength"``.
+            attribute: The attribute's name, such as ``"visibility"`` or ``"focalLength"``.
             value: One value for all the prims: a number, a bool, a tuple, an array, a token, a string, an asset path,
                 or the paths of a relationship's targets.
             each: In place of ``value``, a list with one value for each prim.
-            custom: Whether a new attribute is meant, although its name is near that of one the prims have.
+            custom: Pass ``True`` to create an attribute whose name looks like a misspelling of a known one.
 
         Raises:
             TypeError: A value is of the wrong kind, such as text for a number. Nothing is written.
@@ -230,10 +232,10 @@ class StageWriter:
         """Put a copy of the default prim of some USD at each path, in the open frame. Nothing else changes.
 
         It works under a cloned prim too. Commit before you call ``bind_poses`` on the new prims with no ``scales``.
-        Blocks. Like ``apply_usd_changes``, it also applies any USD edits of your own that are waiting.
+        Blocks. Like ``apply_usd_changes``, it also applies any pending USD edits of your own.
 
         Args:
-            paths: Absolute paths that are free, and whose parents exist.
+            paths: Absolute paths that have no prim yet, and whose parents exist.
             usd: The path of a USD file, or USDA text.
 
         Raises:
@@ -248,7 +250,7 @@ class StageWriter:
     def remove(self, paths: Iterable[str]) -> None:
         """Remove these prims, and everything below them, in the open frame. Blocks.
 
-        A binding that has one of them raises at each write, until the prim is spawned again. The others carry on.
+        A binding of a removed prim raises at each write, until the prim is spawned again. Other bindings still work.
 
         Raises:
             ValueError: A prim is missing. Nothing is removed.
@@ -265,8 +267,8 @@ class StageWriter:
         the floor seals a higher one.
 
         Args:
-            wait: Block until the stage holds the frame. ``False`` waits only for the frame before, so that ovstage
-                works while you do. Call ``flush`` before you render or read such a frame.
+            wait: Block until the stage holds the frame. ``False`` waits only for the previous frame, so that
+                ovstage's work overlaps with yours. Call ``flush`` before you render or read such a frame.
 
         Raises:
             RuntimeError: A write failed, in this frame or in an earlier one that was not waited for. This frame is
@@ -274,7 +276,7 @@ class StageWriter:
                 sealed already.
             ValueError: A mesh has fewer points than its faces index, or an instancer's arrays differ in length. The
                 frame is still open, so you can complete it.
-            IndexError: A ``poses_to_matrices`` on this device met an index that no pose has. The frame is still open.
+            IndexError: A ``poses_to_matrices`` on this device had an index out of range. The frame is still open.
             BusyError: A binding is still mapped.
         """
         with self._lock:
@@ -285,10 +287,10 @@ class StageWriter:
             return sealed
 
     def flush(self) -> None:
-        """Block until the stage has taken every write and commit so far, and raise if one failed. Seals nothing.
+        """Block until the stage has finished every write and commit so far, and raise if one failed. Seals nothing.
 
         For an application that seals frames by itself, this brings bounds, normals, world matrices and visibility up
-        to date as ``commit`` does. It does not compare the lengths of arrays, since the frame may not be whole yet.
+        to date as ``commit`` does. It does not compare the lengths of arrays, since the frame may be incomplete.
         """
         with self._lock:
             self._require_idle()
@@ -332,7 +334,10 @@ class StageWriter:
             return binding
 
     def _free_dropped_bindings(self, *, wait: bool = False) -> None:
-        """No finalizer does this, since it could strike in the middle of a call on the stage, or swallow Ctrl-C."""
+        """Free the buffers of the bindings that were garbage collected.
+
+        A finalizer cannot do this: it could run in the middle of a call on the stage, or swallow Ctrl-C.
+        """
         for ring in [ring for ring, binding in self._rings.items() if ring.is_freed or binding() is None]:
             for operation in ring.pending_operations() if wait else ():
                 operation.wait_without_raising()

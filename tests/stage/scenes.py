@@ -1,4 +1,4 @@
-"""A scene with an attribute of each kind, and ways to see text that do not go through the library."""
+"""A test scene with an attribute of each kind, and helpers that read text values without ``read_attribute``."""
 
 import contextlib
 
@@ -124,7 +124,7 @@ def worlds(stage, paths):
 
 @contextlib.contextmanager
 def query_of(stage, paths):
-    """For calls that an application makes on ovstage itself."""
+    """An ovstage query for ``paths``, for tests that call ovstage directly as an application would."""
     import ovstage
 
     with (

@@ -1,4 +1,4 @@
-"""Writes that real ovstage would refuse later, or take and ignore."""
+"""The checks at bind time against writes that real ovstage would reject later, or accept and ignore."""
 
 import warnings
 
@@ -34,7 +34,7 @@ def test_an_attribute_that_would_do_nothing_is_refused(paths, arguments, said, r
         room.bind(paths, *arguments)
 
 
-def test_custom_says_that_a_near_name_is_meant(room, stage, device):
+def test_custom_allows_a_name_that_looks_misspelled(room, stage, device):
     write_attribute_from_warp(room.bind(CAMERAS, "focalLengths", float, custom=True), wp.ones(2), device)
     room.set(CAMERAS, "fStops", 2.0, custom=True)
     room.commit()
@@ -56,7 +56,7 @@ def test_a_missing_prim_is_refused_on_a_scene_and_made_on_an_empty_stage(writer,
 @pytest.mark.parametrize(
     "attribute", ["temperature", "primvars:st1", "sim:points", "velocities", "omni:scenePartition"]
 )
-def test_a_new_attribute_of_the_users_own_is_taken(attribute, room, stage, device):
+def test_a_new_user_defined_attribute_is_accepted(attribute, room, stage, device):
     with warnings.catch_warnings(action="error"):
         write_attribute_from_warp(room.bind(["/Room/flag"], attribute, float, [1]), wp.ones(1), device)
     room.commit()
@@ -81,7 +81,7 @@ def test_a_type_that_the_stage_would_refuse_is_refused_at_once(paths, arguments,
     assert made.call_count == released.call_count == 1
 
 
-def test_a_column_with_no_role_is_given_none(room, stage, device, mocker):
+def test_a_binding_passes_a_semantic_only_if_the_column_has_one(room, stage, device, mocker):
     write = mocker.spy(stage, "write_attribute")
     for path, role in (("/Room/flag", "NONE"), ("/Room/dust", "TEXTURE_COORDINATE")):
         write_attribute_from_warp(room.bind([path], "primvars:st", wp.vec2f, [1]), wp.zeros(1, wp.vec2f), device)
@@ -103,13 +103,13 @@ def test_a_write_never_brings_a_removed_prim_back(sealed, room, stage, device):
     with pytest.raises(ValueError, match="'/Ball'"):
         room.bind(["/Ball"], "radius", wp.float64, must_exist=True)
     room.commit()
-    stage.clone("/Room/box", ["/Ball"], room.ordinal)  # which a prim that had come back would refuse
+    stage.clone("/Room/box", ["/Ball"], room.ordinal)  # this would fail if a write had recreated /Ball
     write_attribute_from_warp(ball, wp.array(np.ones((2, 4, 4))), device)
     room.commit()
     assert numbers(stage, ["/Ball"], "omni:xform") == [[1] * 16]
 
 
-def test_must_exist_takes_prims_that_have_no_type_or_are_not_sealed(room, stage, device):
+def test_must_exist_accepts_untyped_and_unsealed_prims(room, stage, device):
     write_attribute_from_warp(
         room.bind(["/made"], "size", wp.float64, must_exist=False), wp.zeros(1, wp.float64), device
     )

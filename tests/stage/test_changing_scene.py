@@ -1,4 +1,4 @@
-"""A scene that changes at random, against the world matrices and visibility that usd-core computes."""
+"""Random edits of a scene, checked against the world matrices and visibility that usd-core computes."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Bindings follow the scene, whoever changes it."""
+"""Bindings stay correct when the scene is edited, through the writer or directly through ovstage."""
 
 import gc
 import weakref
@@ -75,7 +75,7 @@ def test_given_scales_outlast_a_reload(scene, stage):
 
 
 @pytest.mark.parametrize("by", ["remove", "ovstage", "inside the block"])
-def test_nothing_brings_a_removed_prim_back_and_the_others_carry_on(by, scene, stage, device):
+def test_no_write_recreates_a_removed_prim_and_other_bindings_still_work(by, scene, stage, device):
     poses, other = scene.bind_poses(BODIES), scene.bind_poses(BODIES[:1])
     sizes, made = scene.bind(BODIES, "size", wp.float64), scene.bind(BODIES, "mass", float, must_exist=False, slots=0)
     scene.set(BODIES, "size", 3.0)
@@ -112,7 +112,7 @@ def test_nothing_brings_a_removed_prim_back_and_the_others_carry_on(by, scene, s
 
 
 @pytest.mark.parametrize("edit", ["reload", "write", "token", "batch"])
-def test_a_block_starts_with_what_the_application_has_put_there(edit, scene, stage, device):
+def test_a_mapped_buffer_starts_with_values_that_the_application_wrote_through_ovstage(edit, scene, stage, device):
     import ovstage
 
     sizes, twos = scene.bind(BODIES, "size", wp.float64), np.full(2, 2.0)
@@ -132,7 +132,7 @@ def test_a_block_starts_with_what_the_application_has_put_there(edit, scene, sta
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_a_frame_that_only_clones_or_hides_is_current(wait, scene, stage):
+def test_a_frame_that_only_clones_or_hides_updates_world_matrices_and_visibility(wait, scene, stage):
     stage.clone("/Env/A", ["/Loose"], scene.ordinal)
     scene.commit(wait=wait)
     scene.flush()
@@ -229,6 +229,6 @@ def test_a_reset_flag_takes_effect_in_its_frame_whoever_writes_it(by, scene, sta
     else:
         with query_of(stage, BODIES[:1]) as query:
             stage.write_attribute(query, flag, scene.ordinal, np.ones(1, bool), is_array=False).wait()
-    scene.set(BODIES[1:], "omni:xform", np.eye(4))  # which refreshes only that prim's flag on ovstage 0.2
+    scene.set(BODIES[1:], "omni:xform", np.eye(4))  # on ovstage 0.2, this applies only that prim's flag
     scene.commit()
     assert worlds(stage, BODIES)[:, 3, 0].tolist() == [0, 100]

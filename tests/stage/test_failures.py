@@ -14,14 +14,14 @@ from tests.stage.scenes import CUBES, ROOM, load
 
 
 @pytest.mark.parametrize("call", [StageWriter, lambda stage, device: read_attribute(stage, CUBES, "size", device)])
-def test_something_other_than_a_stage(call, cpu):
+def test_an_argument_that_is_not_a_stage_is_refused(call, cpu):
     with pytest.raises(TypeError, match=r"an ovstage\.Stage.*found str"):
         call("scene.usda", cpu)
 
 
 @pytest.mark.ovstage
 @pytest.mark.parametrize("name", ["", None, "size\0"])
-def test_something_other_than_an_attribute_name(name, room, stage, device):
+def test_an_invalid_attribute_name_is_refused(name, room, stage, device):
     with pytest.raises(ValueError, match="an attribute name"):
         room.set(CUBES, name, 1.0)
     with pytest.raises(ValueError, match="an attribute name"):
@@ -29,13 +29,13 @@ def test_something_other_than_an_attribute_name(name, room, stage, device):
 
 
 @pytest.mark.ovstage
-def test_a_new_attribute_whose_values_have_too_many_components(room):
+def test_a_new_attribute_with_too_many_components_is_refused(room):
     with pytest.raises(ValueError, match="at most 255 components"):
         room.set(CUBES, "table", np.zeros((2, 256), np.float32))
 
 
 @pytest.mark.ovstage
-def test_a_floor_violation_that_the_floor_does_not_explain_is_raised(writer, stage, device, mocker):
+def test_a_floor_violation_is_raised_if_the_floor_has_not_moved(writer, stage, device, mocker):
     import ovstage
 
     binding, refused = writer.bind(CUBES, "mine", float), mocker.Mock(ok=False)
@@ -53,7 +53,7 @@ def test_a_read_that_fails_while_prims_are_looked_for_is_raised(room, mocker):
 
 
 @pytest.mark.ovstage
-def test_only_a_destroyed_stage_excuses_a_failed_release(mocker):
+def test_a_failed_release_is_ignored_only_for_a_destroyed_stage(mocker):
     unless_destroyed(mocker.Mock(side_effect=RuntimeError("the stage was destroyed")))
     with pytest.raises(RuntimeError, match="busy"):
         unless_destroyed(mocker.Mock(side_effect=RuntimeError("busy")))
@@ -81,7 +81,7 @@ def test_a_writer_that_is_dropped_waits_for_its_seal(cpu, doubles, mocker):
         seal.wait.assert_called_once()
 
 
-def test_a_read_has_its_gpu_current(gpu, doubles, mocker):
+def test_a_read_makes_its_gpu_current_and_restores_the_previous_one(gpu, doubles, mocker):
     with doubles.ovstage.Stage("scene") as stage, StageWriter(stage, gpu) as writer:
         load(stage, writer, ROOM)
         writer.set(CUBES, "size", 2.0)
@@ -98,7 +98,7 @@ def test_a_read_has_its_gpu_current(gpu, doubles, mocker):
 
 
 def test_an_array_attribute_that_was_read_may_be_dropped_at_once(gpu, doubles):
-    """The simulation reports memory that is freed under its upload."""
+    """The simulation would report an array that is freed while its upload is still running."""
     with doubles.ovstage.Stage("scene") as stage, StageWriter(stage, gpu) as writer:
         load(stage, writer, ROOM)
         assert len(read_attribute(stage, ["/Room/flag"], "points", gpu)[0]) == 2

@@ -146,7 +146,7 @@ def test_the_error_for_a_renamed_prototype_says_where_it_is(path, scene):
     scene.set(["/Sand/proto0/Shape"], "primvars:displayColor", (0, 1, 0))
 
 
-def test_an_application_that_seals_by_itself_gets_the_same_from_flush(scene, stage, device):
+def test_flush_updates_normals_and_visibility_for_an_application_that_seals_by_itself(scene, stage, device):
     scene.ordinal = 2
     publish(scene, "/Flag", "points", 2, device)
     scene.flush()  # in the middle of the frame
@@ -157,7 +157,7 @@ def test_an_application_that_seals_by_itself_gets_the_same_from_flush(scene, sta
     assert numbers(stage, ["/Flag"], "primvars:normals") + numbers(stage, ["/Wall"], "_worldVisibility") == [None, [0]]
 
 
-def test_flush_begins_no_frame(scene, stage, mocker):
+def test_flush_writes_nothing_after_the_application_has_sealed_the_frame(scene, stage, mocker):
     stage.clone("/Wall", ["/Copy"], scene.ordinal)
     stage.advance_write_floor(scene.ordinal).wait()
     write = mocker.spy(stage, "write_attribute")
@@ -165,7 +165,7 @@ def test_flush_begins_no_frame(scene, stage, mocker):
     assert write.call_count == 0
 
 
-def test_a_removed_prim_is_called_removed_while_an_instancer_is_being_cloned(scene, stage):
+def test_the_error_for_a_removed_prim_is_unchanged_by_an_unsealed_instancer_clone(scene, stage):
     wall = scene.bind_poses(["/Wall"])
     stage.clone("/Sand", ["/MoreSand"], scene.ordinal)
     scene.remove(["/Wall"])

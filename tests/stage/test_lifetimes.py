@@ -1,4 +1,4 @@
-"""Dropped bindings are freed, and our calls on one stage take turns."""
+"""Dropped bindings are freed, and the library's calls on one stage are serialized by its lock."""
 
 import gc
 import threading
@@ -44,7 +44,7 @@ def test_the_failure_of_a_dropped_bindings_write_is_still_raised(doubles, cpu):
             writer.commit()
 
 
-def test_nothing_of_ours_keeps_a_stage_alive(cpu):
+def test_the_library_does_not_keep_a_stage_alive(cpu):
     import ovstage
 
     stage = ovstage.Stage("scene")
@@ -84,7 +84,7 @@ def test_every_call_into_ovstage_is_made_with_the_stages_lock(stage, room, devic
         assert unlocked
 
 
-def test_a_writer_that_is_collected_does_not_wait_for_another_threads_turn(stage, device):
+def test_collecting_a_writer_does_not_block_on_a_lock_that_another_thread_holds(stage, device):
     writer, has_lock, may_go = StageWriter(stage, device), threading.Event(), threading.Event()
     writer.commit(wait=False)
     (seal, *_) = writer._frames.pending_operations()

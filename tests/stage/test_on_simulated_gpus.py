@@ -32,13 +32,13 @@ def poses_at(x, device):
     return wp.full(2, wp.transform((x, 0, 0), wp.quat_identity()), device=device)
 
 
-def test_poses_host_values_and_reads(scene, gpu):
+def test_pipelined_poses_points_and_host_values_are_read_back_for_each_frame(scene, gpu):
     stage, writer = scene
     bodies, cloth = writer.bind_poses(CUBES, indices=[1, 0]), writer.bind(["/Room/flag"], "points", wp.vec3f, [2])
     found = []
     for frame in range(1, 5):
         writer.set(CUBES, "visibility", each=["inherited", "invisible"])
-        bodies.write(poses_at(frame, gpu))  # which are dropped at once
+        bodies.write(poses_at(frame, gpu))  # the poses array is dropped at once
         cloth.resize([frame])
         write_attribute_from_warp(cloth, wp.ones(frame, wp.vec3f, gpu), gpu, wait=False)
         writer.commit(wait=False)
@@ -100,7 +100,7 @@ def test_a_writer_leaves_no_operation_open(ending):
         stage.destroy()
 
 
-def test_the_asynchronous_recipe_needs_its_order():
+def test_writing_during_an_asynchronous_step_is_reported():
     """The control for the manual's recipe, which finishes a step before it writes."""
     with pytest.raises(SimulationError, match="Step in flight"), simulated_gpus(1) as gpus, ovrtx_doubles() as doubles:
         gpu, renderer = gpus.devices[0], doubles.ovrtx.Renderer(renderer_config(gpus.devices[0]))

@@ -75,7 +75,7 @@ def test_a_frames_first_write_waits_for_the_last_frames_writes_but_not_for_its_s
 
 @pytest.mark.parametrize("failing", ["Stage.write_attribute", "Stage.advance_write_floor"])
 @pytest.mark.parametrize("surfaces_at", ["commit", "flush", "close"])
-def test_a_pipelined_failure_surfaces_once(failing, surfaces_at, doubles, writer, cpu):
+def test_a_pipelined_failure_is_raised_once(failing, surfaces_at, doubles, writer, cpu):
     doubles.fail_next(failing, RuntimeError("late"), on_wait=True)
     publish(writer.bind(["/a"], "omni:xform", wp.mat44d), cpu)
     assert writer.commit(wait=False) == 1
@@ -116,7 +116,7 @@ def test_a_refresh_of_visibility_that_failed_is_sent_again(doubles, room, stage)
     assert numbers(stage, CUBES, "_worldVisibility") == [[False], [False]]
 
 
-def test_the_query_of_an_old_list_of_paths_goes_only_after_its_write(doubles, stage, writer, monkeypatch):
+def test_an_evicted_query_is_released_only_after_its_write_finishes(doubles, stage, writer, monkeypatch):
     load(stage, writer, ROOM)
     monkeypatch.setattr("ovrtx_device.stage._host_writes._MOST_SELECTIONS", 1)
     release = doubles.ovstage.Query.release
@@ -145,7 +145,7 @@ def test_a_frame_that_is_never_committed_keeps_few_operations(writer, cpu, monke
 
 
 @pytest.mark.parametrize("has_spec", [False, True])
-def test_a_mocked_stage_is_refused_with_the_way_out(has_spec, doubles, cpu):
+def test_a_mocked_stage_is_refused_with_advice_to_use_a_real_one(has_spec, doubles, cpu):
     mocked = mock.MagicMock(spec=doubles.ovstage.Stage if has_spec else None)
     for use in (
         lambda: StageWriter(mocked, cpu),

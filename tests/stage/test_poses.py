@@ -73,7 +73,7 @@ def test_nested_links_land_on_their_world_poses_with_their_authored_scale(form, 
         robot.commit()
         assert_close(world(stage, LINKS), matrices(poses, SCALES))
     hand, ring = world(stage, [LINKS[2], f"{LINKS[2]}/ring"])
-    assert_close(ring[3], hand[3] + hand[0])  # what has no pose still follows its parent
+    assert_close(ring[3], hand[3] + hand[0])  # a prim with no pose still follows its parent
 
 
 def test_prims_stay_where_they_are_until_the_first_write(robot, stage):
@@ -131,7 +131,7 @@ def test_a_sheared_prim_keeps_its_authored_matrix_at_its_rest_pose(writer, stage
     assert_close(world(stage, paths), before)
 
 
-def test_a_nan_pose_loses_no_scale_in_silence(robot, stage):
+def test_after_a_nan_pose_a_binding_keeps_its_scales_and_a_new_binding_is_refused(robot, stage):
     binding, poses = robot.bind_poses(LINKS), random_poses(3)
     binding.write(wp.array(poses * np.nan))
     robot.commit()
@@ -199,7 +199,7 @@ def test_a_write_during_a_capture_is_refused_before_its_kernel_is_captured(robot
     launch.assert_not_called()
 
 
-def test_the_manuals_way_to_put_points_in_world_space(robot, stage):
+def test_a_reset_flag_and_an_identity_transform_give_an_identity_world_matrix(robot, stage):
     robot.set(LINKS[1:], "omni:resetXformStack", True)
     robot.set(LINKS[1:], "omni:xform", np.eye(4))
     robot.commit()
@@ -215,7 +215,7 @@ def test_the_wrong_number_of_poses_writes_nothing(robot, stage):
     assert_close(world(stage, LINKS), before)
 
 
-def test_a_frame_is_one_write_and_one_seal_with_a_launch_that_was_recorded(robot, stage, mocker):
+def test_a_steady_frame_makes_one_write_and_one_seal_and_reuses_its_recorded_launch(robot, stage, mocker):
     binding, poses = robot.bind_poses(LINKS), wp.array(random_poses(3))
     calls = ["write_attribute", "advance_write_floor", "get_attribute_write_floor", "read_attributes"]
     spies = [*(mocker.spy(stage, name) for name in calls), mocker.spy(wp, "launch")]
@@ -240,7 +240,7 @@ def test_poses_at_one_address_in_another_layout_get_a_launch_of_their_own(robot,
         bodies.write(wp.array(ptr=whole.ptr, dtype=wp.vec3f, shape=3, strides=whole.strides))
 
 
-def test_a_binding_whose_buffer_lies_where_anothers_did_has_its_own_scales(robot, stage, mocker):
+def test_a_binding_that_reuses_another_bindings_buffer_address_has_its_own_scales(robot, stage, mocker):
     host, buffer = random_poses(3), wp.zeros(3, wp.mat44d)
     poses = wp.array(host, dtype=wp.transform)
     mocker.patch.object(wp, "zeros", return_value=buffer)

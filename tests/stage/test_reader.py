@@ -18,9 +18,9 @@ pytestmark = pytest.mark.ovstage
 WORLD = "omni:fabric:worldMatrix"
 
 
-def test_values_come_in_the_callers_order_and_stay_the_callers(room, stage, device):
+def test_values_are_copies_in_the_order_of_the_callers_paths(room, stage, device):
     stage.clone("/Room", [f"/Copy{index}" for index in range(20)], room.ordinal)
-    names = ("box", "bare", "left", "flag")  # the stage keeps each kind apart
+    names = ("box", "bare", "left", "flag")  # ovstage returns each kind of prim in a separate group
     paths = [f"/Copy{index}/{name}" for index in range(20) for name in names]
     xforms = np.tile(np.eye(4), (80, 1, 1))
     xforms[:, 3, 0] = range(80)
@@ -29,7 +29,7 @@ def test_values_come_in_the_callers_order_and_stay_the_callers(room, stage, devi
     order = np.random.default_rng(0).permutation(80)[:50]
     some = [paths[index] for index in order]
     found = [read_attribute(stage, some, name, device, ordinal=ordinal) for name in ("omni:xform", WORLD)]
-    room.set(paths, "omni:xform", np.eye(4))  # which a read that was still held would make fail
+    room.set(paths, "omni:xform", np.eye(4))  # this would fail if a read had not been released
     room.commit()
     for array in found:
         assert (array.dtype, array.device, array.shape) == (wp.mat44d, device, (50,))
@@ -45,7 +45,7 @@ def test_values_come_in_the_callers_order_and_stay_the_callers(room, stage, devi
         (["/Room/flag"], "doubleSided", wp.bool, [False]),
     ],
 )
-def test_fixed_size_values(paths, attribute, dtype, expected, room, stage, device):
+def test_a_fixed_size_attribute_is_read_as_one_warp_array(paths, attribute, dtype, expected, room, stage, device):
     found = read_attribute(stage, paths, attribute, device)
     assert (found.dtype, found.device, found.numpy().tolist()) == (dtype, device, expected)
 
@@ -58,7 +58,9 @@ def test_fixed_size_values(paths, attribute, dtype, expected, room, stage, devic
         (["/Room/crowd"], "orientations", wp.quath, [[[0, 0, 0.5, 1]]]),
     ],
 )
-def test_array_attributes(paths, attribute, dtype, expected, room, stage, device):
+def test_an_array_attribute_is_read_as_one_warp_array_for_each_prim(
+    paths, attribute, dtype, expected, room, stage, device
+):
     found = read_attribute(stage, paths, attribute, device)
     assert [(row.dtype, row.device, row.numpy().tolist()) for row in found] == [(dtype, device, e) for e in expected]
 
@@ -75,7 +77,7 @@ def test_array_attributes(paths, attribute, dtype, expected, room, stage, device
         ([], "size", []),
     ],
 )
-def test_text(paths, attribute, expected, room, stage, device):
+def test_text_attributes_are_read_as_strings(paths, attribute, expected, room, stage, device):
     assert read_attribute(stage, paths, attribute, device) == expected
 
 
@@ -88,12 +90,12 @@ def test_text(paths, attribute, expected, room, stage, device):
         (["/Room/Paint"], "worldMatrix", f"Did you mean '{WORLD}'"),
     ],
 )
-def test_what_is_missing_is_named(paths, attribute, said, room, stage, device):
+def test_the_error_names_the_missing_prim_or_attribute(paths, attribute, said, room, stage, device):
     with pytest.raises(ValueError, match=said):
         read_attribute(stage, paths, attribute, device)
 
 
-def test_prims_that_hold_different_types(room, stage, device):
+def test_prims_that_hold_different_types_are_refused(room, stage, device):
     room.set(CUBES[:1], "mine", 1)
     room.set(CUBES[1:], "mine", 1.0)
     room.commit()
@@ -101,7 +103,7 @@ def test_prims_that_hold_different_types(room, stage, device):
         read_attribute(stage, CUBES, "mine", device)
 
 
-def test_newer_values_are_never_passed_off_as_older(room, stage, device):
+def test_a_read_of_unsealed_values_or_of_an_overwritten_ordinal_raises(room, stage, device):
     room.set(CUBES, "size", 7)
     with pytest.raises(RuntimeError, match="Commit, and then read"):
         read_attribute(stage, CUBES, "size", device)
@@ -118,7 +120,7 @@ def test_a_read_during_a_capture_is_refused(room, stage, device):
         read_attribute(stage, CUBES, "size", device)
 
 
-def test_a_busy_stream_gets_the_values_of_its_own_frame(room, stage, device, mocker):
+def test_a_read_on_a_busy_stream_returns_the_values_of_its_own_frame(room, stage, device, mocker):
     import ovstage
 
     binding, found = room.bind(CUBES, "size", wp.float64), []
@@ -133,8 +135,8 @@ def test_a_busy_stream_gets_the_values_of_its_own_frame(room, stage, device, moc
     assert on_host.called != (device.is_cuda and hasattr(ovstage, "Placement"))
 
 
-def test_groups_as_ovstage_0_4_gives_them(room, stage, device, mocker):
-    """Its ordinals are signed, a group holds columns, a mask may hide prims, and the prims may be in another list."""
+def test_read_groups_in_the_format_of_ovstage_0_4_are_understood(room, stage, device, mocker):
+    """In 0.4, ordinals are signed, a group holds columns, a mask may hide prims, and the path list may differ."""
     import ovstage
 
     paths = ["/Room/twin", "/Room/bare"]
@@ -160,7 +162,7 @@ def test_groups_as_ovstage_0_4_gives_them(room, stage, device, mocker):
             ]
             return reading
 
-        stage.clone("/Room/bare", ["/Room/twin"], room.ordinal)  # which the stage keeps in the same group
+        stage.clone("/Room/bare", ["/Room/twin"], room.ordinal)  # ovstage keeps both prims in the same group
         room.set(["/Room/twin"], "size", 2)
         room.commit()
         mocker.patch.object(stage, "read_attributes", as_columns)

@@ -1,4 +1,4 @@
-"""Host values on real ovstage."""
+"""``StageWriter.set``, which writes host values, on real ovstage."""
 
 import pathlib
 
@@ -57,7 +57,7 @@ def test_one_value_reaches_every_prim_in_the_stages_type(paths, attribute, value
         (CUBES, "ids", [[], [4, 5, 6]], [[], [4, 5, 6]]),
     ],
 )
-def test_each_prim_can_have_its_own(paths, attribute, each, flat, room, stage):
+def test_each_gives_every_prim_its_own_value(paths, attribute, each, flat, room, stage):
     room.set(paths, attribute, each=each() if callable(each) else each)
     room.commit()
     assert numbers(stage, paths, attribute) == flat
@@ -87,7 +87,7 @@ def test_a_new_attribute_takes_its_type_from_the_value(value, dtype, is_array, r
 
 
 @pytest.mark.parametrize("text", ["env_0", "12", "/Room/box", 'a" }\ndef Cube "b', "@x@", "Würfel 立方体", ""])
-def test_text_stays_text(text, room, stage):
+def test_text_is_stored_unchanged_as_a_token_a_string_or_an_asset_path(text, room, stage):
     room.set(CUBES, "label", text)
     room.set(["/Color"], "sourceName", text)
     room.set(["/Room/sky"], "inputs:texture:file", text)
@@ -97,7 +97,7 @@ def test_text_stays_text(text, room, stage):
     assert texts(stage, ["/Room/sky"], "inputs:texture:file") == [[text, text]]
 
 
-def test_tokens_files_and_targets(room, stage, device):
+def test_tokens_file_paths_and_relationship_targets_are_written(room, stage, device):
     room.set(CUBES, "visibility", each=np.array(["invisible", "inherited"]))
     room.set(CUBES, "texture", pathlib.PurePosixPath("/maps/wood.png"))
     room.set(CUBES, "tags", each=[iter("ab"), []])
@@ -160,7 +160,7 @@ def test_a_misspelled_attribute_is_refused(room):
         room.set(CAMERAS, "focallength", 1.0)
 
 
-def test_a_value_on_a_gpu_is_not_copied_in_silence(gpu, doubles):
+def test_a_value_on_a_gpu_is_refused(gpu, doubles):
     with (
         doubles.ovstage.Stage("scene") as stage,
         StageWriter(stage, gpu) as writer,
@@ -169,7 +169,7 @@ def test_a_value_on_a_gpu_is_not_copied_in_silence(gpu, doubles):
         writer.set(["/a"], "size", each=wp.empty(1, float, gpu))
 
 
-def test_the_type_of_an_unsealed_clone_is_found_all_the_same(room, stage):
+def test_set_finds_the_attribute_types_of_an_unsealed_clone(room, stage):
     stage.clone("/Room", ["/Copy"], room.ordinal)
     stage.clone("/Color", ["/Depth"], room.ordinal)
     room.set(["/Copy/box"], "size", 5)
@@ -196,12 +196,12 @@ def test_host_and_device_writes_of_one_frame_keep_their_order(room, stage, devic
     room.set(CAMERAS, "focalLength", 1)
     write_attribute_from_warp(binding, wp.full(2, 2.0), device, wait=False)
     room.set(CAMERAS[1:], "focalLength", each=values)
-    values[:] = -1  # the caller's again
+    values[:] = -1  # set has copied the values, so the caller may change them
     room.commit()
     assert numbers(stage, CAMERAS, "focalLength") == [[2], [8]]
 
 
-def test_five_sets_a_frame_ask_nothing_and_wait_for_no_write(room, stage, mocker):
+def test_repeated_sets_make_no_query_or_read_and_wait_for_no_write(room, stage, mocker):
     import ovstage
 
     names = ["focalLength", "fStop", "focusDistance", "horizontalAperture", "verticalAperture"]
@@ -239,7 +239,7 @@ def test_nothing_is_read_while_a_write_is_queued(room, stage, device, mocker):
     assert queued and not any(queued)
 
 
-def test_five_attributes_of_many_cameras_for_the_first_time(room, stage):
+def test_first_writes_of_five_attributes_to_many_cameras_all_succeed(room, stage):
     cameras = [f"/Camera{index}" for index in range(1024)]
     names = ["focalLength", "fStop", "focusDistance", "exposure", "horizontalAperture"]
     stage.clone(CAMERAS[0], cameras, room.ordinal)
@@ -250,7 +250,7 @@ def test_five_attributes_of_many_cameras_for_the_first_time(room, stage):
     assert [numbers(stage, cameras[-1:], name) for name in names] == [[[value]] for value in range(5)]
 
 
-def test_a_write_that_ctrl_c_cut_off_is_finished_before_its_memory_goes(room, stage, mocker):
+def test_a_write_interrupted_by_ctrl_c_finishes_before_its_memory_is_freed(room, stage, mocker):
     import ovstage
 
     write, lost = stage.write_attribute, []
@@ -292,7 +292,7 @@ def test_a_removed_prim_does_not_come_back(path, room, stage):
         room.set([path], "purpose", "guide")
 
 
-def test_an_attribute_that_was_made_again_in_another_type(room, stage):
+def test_set_follows_an_attribute_that_was_recreated_with_another_type(room, stage):
     import ovstage
 
     room.set(CUBES, "mine", 1)
@@ -322,7 +322,8 @@ def test_an_attribute_that_was_made_again_in_another_type(room, stage):
     ],
 )
 def test_a_new_attribute_has_the_type_and_the_numbers_of_its_value(value, dtype, expected, room, stage, device):
-    room.set(["/Room/box"], "mine", value() if callable(value) else value)  # halves need Warp to be running
+    # Float16 values can be made only once Warp is initialized.
+    room.set(["/Room/box"], "mine", value() if callable(value) else value)
     room.commit()
     found = read_attribute(stage, ["/Room/box"], "mine", device)
     assert ([found[0].dtype] if isinstance(found, list) else found.dtype) == dtype

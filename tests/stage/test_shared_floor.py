@@ -16,7 +16,7 @@ def write(binding, value):
     write_attribute_from_warp(binding, wp.full(3, float(value)), wp.get_device(), wait=False)
 
 
-def test_a_scene_that_was_loaded_and_sealed_by_hand(writer, stage):
+def test_the_writer_moves_above_a_scene_that_the_application_loaded_and_sealed(writer, stage):
     import ovstage
 
     for ordinal in (4, 9):
@@ -45,7 +45,7 @@ def test_commit_returns_an_ordinal_above_the_floor(when, wait, writer, stage):
     assert numbers(stage, PATHS, "mine") == [[1 if when == "with no write" else 2]] * 3
 
 
-def test_someone_who_seals_the_ordinal_that_the_writer_gave_out(writer, stage):
+def test_commit_skips_the_writers_ordinal_if_the_application_sealed_it(writer, stage):
     binding = writer.bind(PATHS, "mine", float)
     for frame in range(3):
         write(binding, frame)
@@ -57,7 +57,7 @@ def test_someone_who_seals_the_ordinal_that_the_writer_gave_out(writer, stage):
 @pytest.mark.parametrize("wait", [True, False])
 @pytest.mark.parametrize("they_wait", [True, False])
 @pytest.mark.parametrize("written", [True, False])
-def test_the_first_time_that_someone_seals_exactly_the_open_ordinal(written, they_wait, wait, writer, stage):
+def test_commit_detects_the_first_outside_seal_of_the_open_ordinal(written, they_wait, wait, writer, stage):
     binding = writer.bind(PATHS, "mine", float)
     write(binding, 1)
     assert writer.commit(wait=wait) == 1
@@ -73,7 +73,7 @@ def test_the_first_time_that_someone_seals_exactly_the_open_ordinal(written, the
         theirs.wait()
 
 
-def test_someone_who_keeps_sealing_in_the_middle_of_frames(writer, stage):
+def test_commit_stays_above_repeated_outside_seals_in_the_middle_of_frames(writer, stage):
     binding, ordinal = writer.bind(PATHS, "mine", float), 0
     for ahead in (5, 1, 1, 1):
         write(binding, ahead)
@@ -82,7 +82,7 @@ def test_someone_who_keeps_sealing_in_the_middle_of_frames(writer, stage):
         assert ordinal == theirs + 1
 
 
-def test_a_write_that_fails_behind_a_seal_that_nobody_waited_for(writer, stage, mocker):
+def test_a_write_that_fails_behind_a_queued_seal_raises_and_the_next_commit_recovers(writer, stage, mocker):
     """ovstage accepts such a write while the seal is still queued, and fails it later."""
     import ovstage
 
@@ -96,14 +96,14 @@ def test_a_write_that_fails_behind_a_seal_that_nobody_waited_for(writer, stage, 
     assert writer.commit() == 2
 
 
-def test_such_a_failure_may_also_be_reported_by_a_later_set(writer, stage, mocker):
+def test_a_later_set_may_raise_the_failure_of_a_write_behind_a_queued_seal(writer, stage, mocker):
     import ovstage
 
     write(writer.bind(PATHS, "mine", float), 1)
     writer.commit()
     writer.set(PATHS, "mine", 2.0)
     theirs = stage.advance_write_floor(2)
-    late = mocker.Mock(op_id=theirs.op_id)  # so that no gap gives the seal away
+    late = mocker.Mock(op_id=theirs.op_id)  # the same id, so that no gap in operation numbers reveals the seal
     late.wait.side_effect = ovstage.OvstageError(ovstage.ErrorCode.OP_FAILED, "write floor violation")
     mocker.patch.object(stage, "write_attribute", return_value=late)
     mocker.patch("ovrtx_device.stage._frames._MOST_OPEN_WRITES", 2)
@@ -125,7 +125,7 @@ def test_a_subclass_of_the_stage_may_take_the_ordinal_only_by_keyword(device):
         assert [writer.commit(), writer.commit()] == [1, 2]
 
 
-def test_a_floor_for_one_attribute(writer, stage):
+def test_the_writer_moves_above_the_floor_of_a_single_attribute(writer, stage):
     import ovstage
 
     binding = writer.bind(PATHS, "mine", float)
@@ -136,7 +136,7 @@ def test_a_floor_for_one_attribute(writer, stage):
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_two_writers_take_turns_and_never_ask(wait, writer, stage, device, mocker):
+def test_two_alternating_writers_never_query_the_floor(wait, writer, stage, device, mocker):
     ask, writes = mocker.spy(stage, "get_attribute_write_floor"), mocker.spy(stage, "write_attribute")
     with StageWriter(stage, device) as other:
         pairs = [(one, one.bind(PATHS, name, float)) for one, name in ((writer, "a"), (other, "b"))]
@@ -150,7 +150,7 @@ def test_two_writers_take_turns_and_never_ask(wait, writer, stage, device, mocke
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_a_frame_in_which_nobody_else_sealed_asks_nothing(wait, room, stage, mocker):
+def test_the_floor_is_not_queried_if_nobody_else_sealed(wait, room, stage, mocker):
     binding, ask = room.bind(PATHS, "mine", float, must_exist=False), mocker.spy(stage, "get_attribute_write_floor")
     for frame in range(5):
         write(binding, frame)

@@ -1,4 +1,4 @@
-"""A pose binding's options for simulators: mounts, origins, w first, scales for one frame, and physics' mirrors."""
+"""A pose binding's options for simulators: offsets, origins, wxyz order, per-frame scales and mirrored prims."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def test_a_mount_for_all_or_for_each_keeps_the_authored_scale(form, robot, stage
     assert_close(world(stage, LINKS), matrices([MOUNT] * 3, SCALES) @ matrices(poses, [1] * 3))
 
 
-def test_w_first_worlds_with_origins_mounts_and_a_prim_with_no_body(robot, stage):
+def test_wxyz_order_origins_offsets_and_an_index_of_minus_one_work_together(robot, stage):
     poses, mounts, origins = random_poses(4), random_poses(3, 1), np.arange(9).reshape(1, 3, 3)
     w_first = [0, 1, 2, 6, 3, 4, 5]
     binding = robot.bind_poses(
@@ -143,7 +143,7 @@ def test_bad_options_are_explained(options, error, said, robot):
         robot.bind_poses(LINKS, **options)
 
 
-def test_no_prims_take_empty_lists(robot):
+def test_a_binding_of_no_prims_accepts_empty_lists(robot):
     robot.bind_poses([], indices=[], scales=[], origins=[], offsets=[]).write(wp.zeros(2, wp.transform))
     assert robot.commit() == 2
 
@@ -159,6 +159,6 @@ def test_bfloat16_is_never_taken_for_its_bits(robot):
 
 
 @pytest.mark.parametrize(("dtype", "name"), [(wp.quatf, "quatf"), (wp.mat22, "mat22f"), (wp.transform, "transformf")])
-def test_a_refusal_names_the_callers_type(dtype, name, robot):
+def test_a_type_error_names_the_dtype_that_the_caller_passed(dtype, name, robot):
     with pytest.raises(TypeError, match=f"found an array of {name}s"):
         robot.bind(LINKS, "orientations", dtype, sizes=[1] * 3)

@@ -140,7 +140,7 @@ def test_a_spawn_between_two_blocks_of_a_frame_loses_neither(scene, stage, devic
 
 
 @pytest.mark.slow
-def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, device):
+def test_repeated_spawning_and_removing_leaks_no_python_memory(scene, device):
     arms = scene.bind_poses(ARMS)
 
     def play(rounds):
@@ -154,7 +154,7 @@ def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, device):
             scene.commit()
             scene.remove([path])
         adapt(device).recorded_launches.clear()  # a cache of 256 at most
-        sys._clear_type_cache()  # Python's own, which keeps the names of attributes that were looked up
+        sys._clear_type_cache()  # Python's type cache keeps the names of attributes that were looked up
         gc.collect()
         ours = [
             tracemalloc.Filter(True, name) for name in ("*/ovrtx_device/stage/*", "*/ovrtx_device/_core/*", __file__)
@@ -164,6 +164,6 @@ def test_rounds_of_spawning_and_removing_leave_nothing_in_python(scene, device):
     tracemalloc.start()
     try:
         warm = play(range(60))
-        assert play(range(60, 260)) - warm < 10_000  # a path's text alone would come to 14,000
+        assert play(range(60, 260)) - warm < 10_000  # leaking only each path's text would come to 14,000 bytes
     finally:
         tracemalloc.stop()

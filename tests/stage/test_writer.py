@@ -25,7 +25,7 @@ def value_in(stage):
     return value
 
 
-def test_the_config_computes_the_hierarchy_where_the_data_is(device):
+def test_stage_config_selects_the_gpu_hierarchy_model_only_for_a_gpu(device):
     model = stage_config(device).runtime_default_hierarchy_computation_model
     assert (model and model.name) == ("GPU_INCREMENTAL" if device.is_cuda else None)
     with pytest.raises(TypeError, match="resolve_device"):
@@ -78,7 +78,7 @@ def test_a_callers_arrays_are_described_once_and_never_copied(sizes, writer, sta
         state.fill_(wp.vec3f(step))
         data = [state[ends[i] : ends[i + 1]] for i in range(3)] if step % 3 == 2 else state
         write_attribute_from_warp(binding, data, device)
-        state.fill_(wp.vec3f(-1))  # the caller's again, before the commit
+        state.fill_(wp.vec3f(-1))  # the caller may reuse the array, even before the commit
         writer.commit()
         tensors = write.call_args.kwargs["tensors"]
         assert (tensors[0] if isinstance(tensors, list) else tensors).data == state.ptr
@@ -154,7 +154,7 @@ USUAL = [
 
 @pytest.mark.parametrize("loaded_first", [True, False])
 def test_the_usual_attributes_get_the_roles_that_usd_gives_them(loaded_first, writer, stage, device):
-    """ovstage refuses a second role for a column, so agreeing with the loader in either order is the check."""
+    """ovstage rejects a second role for a column, so a write that succeeds after loading USD has the loader's role."""
     import ovstage
 
     if loaded_first:
@@ -247,7 +247,7 @@ def test_bad_bindings_are_explained(arguments, options, error, said, writer):
         writer.bind(PATHS, *arguments, **options)
 
 
-def test_data_of_the_wrong_size_loses_nothing(writer, stage, device):
+def test_data_of_the_wrong_size_is_refused_and_the_earlier_write_is_kept(writer, stage, device):
     binding = writer.bind(PATHS, "points", wp.vec3f, [1, 2, 3])
     write_attribute_from_warp(binding, wp.ones(6, wp.vec3f), device)
     rows = [wp.zeros(size, wp.vec3f) for size in (1, 3, 2)]
@@ -258,7 +258,7 @@ def test_data_of_the_wrong_size_loses_nothing(writer, stage, device):
     assert np.concatenate(held(stage, PATHS, "points")).tolist() == [1] * 18
 
 
-def test_no_prims_and_non_ascii_names(writer, stage):
+def test_an_empty_path_list_and_non_ascii_paths_can_be_bound(writer, stage):
     paths = ["/Welt/Würfel", "/世界/立方体"]
     assert frame(writer, writer.bind([], "omni:xform", wp.mat44d), 1) == 1
     frame(writer, writer.bind(iter(paths), "omni:xform", wp.mat44d), 2)
@@ -306,7 +306,7 @@ def test_close_keeps_a_pipelined_frame_and_the_stage(writer, stage, device):
     assert value_in(stage) == 5
 
 
-def test_a_stage_that_is_destroyed_first(writer, stage):
+def test_a_writer_of_a_destroyed_stage_raises_on_use_and_can_still_be_closed(writer, stage):
     binding = writer.bind(PATHS, "omni:xform", wp.mat44d)
     frame(writer, binding, 1)
     stage.destroy()
