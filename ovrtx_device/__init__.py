@@ -1,4 +1,4 @@
-"""One GPU, the right stream: hand-offs between Warp, ovrtx and ovstage."""
+"""Pass memory between Warp and ovrtx or ovstage, on one GPU and ordered with the current CUDA stream."""
 
 from ovrtx_device._buffers import BufferedBinding
 from ovrtx_device._core.errors import BusyError, ClosedError, DeviceMismatchError

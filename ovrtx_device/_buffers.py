@@ -1,4 +1,4 @@
-"""Kept buffers in front of an ovrtx binding."""
+"""``BufferedBinding``, which writes to an ovrtx binding from a ring of preallocated buffers."""
 
 from __future__ import annotations
 
@@ -18,26 +18,27 @@ from ovrtx_device._core.rows import Location, Rows
 from ovrtx_device._core.warp_internals import copy_at
 from ovrtx_device.typing import _OvrtxBinding, _Sizes
 
-_MOST_DESCRIPTIONS = 4  # enough for a simulation that rotates its states
+_MAX_DESCRIPTIONS = 4  # enough for a simulation that cycles through several state buffers
 
 
 class BufferedBinding(RingBinding):
-    """An ovrtx binding with a ring of kept buffers in front: pass it wherever the binding went.
+    """Wraps an ovrtx binding with a ring of reusable buffers. Pass it to the hand-offs in place of that binding.
 
     A frame allocates nothing, and array attributes can be mapped. The buffers are allocated on ``device`` now and live
-    until ``close``, which leaves ``binding`` bound. A block starts with what was last published through ``binding``, so
-    the buffer that holds those values lives as long as ``binding`` does. ovrtx cannot tell us the values before that,
-    so until then a block starts with zeros. Mapping blocks only if ovrtx has not yet taken the write from ``slots``
-    frames ago. ovrtx reports a write that failed to the next wait of any kind, which is usually that of ``step``, and
-    otherwise this one.
+    until ``close``, which leaves ``binding`` bound. A ``map_attribute_for_warp_writes`` block starts with the values
+    that were last published through ``binding``, so the buffer that holds them lives as long as ``binding`` does. An
+    ovrtx binding cannot be read, so blocks start with zeros until something has been published.
+
+    Mapping blocks the host only if ovrtx has not yet processed the write from ``slots`` frames ago. ovrtx reports a
+    failed write at the next wait of any kind. That is usually the wait in ``step``, and otherwise the wait in mapping.
 
     Args:
         binding: From ovrtx's ``bind_attribute`` or ``bind_array_attribute``.
         device: The resolved Warp device.
         count: The number of prims, which ovrtx bindings do not expose.
         sizes: For an array attribute, the length of each prim's array. It is mapped as one flat array.
-        dtype: The Warp type of one value. By default it follows from the binding.
-        slots: How many buffers to rotate. With 0 it has none, and only publishes your own arrays.
+        dtype: The Warp type of one value. By default, the type that the binding declares.
+        slots: How many buffers to rotate. With 0, the binding cannot be mapped and only publishes your own arrays.
 
     Raises:
         TypeError: ``count``, ``sizes`` or ``dtype`` is missing or does not fit the binding.
@@ -88,9 +89,9 @@ class BufferedBinding(RingBinding):
 
 
 class _OvrtxConsumer:
-    """Hands a ring's memory to an ovrtx binding, as Warp arrays that do not keep it alive."""
+    """Submits a ring's buffers to an ovrtx binding, as Warp arrays that do not own their memory."""
 
-    waits_for_events = False  # given a stream, ovrtx also orders that stream behind its copy
+    waits_for_events = False  # if ovrtx is given a stream, it also makes that stream wait for its copy
 
     def __init__(self, binding: Any, adapter: DeviceAdapter, dtype: Any) -> None:
         self._binding, self._dtype, device = binding, dtype, adapter.memory
@@ -102,17 +103,17 @@ class _OvrtxConsumer:
         return name_of(self._dtype)
 
     def read(self, rows: Rows) -> None:
-        """An ovrtx binding cannot be read."""
+        """Return ``None``, because an ovrtx binding cannot be read."""
 
     def catch_up(self) -> None:
-        """Its ``submit`` waits for nothing."""
+        """Do nothing, because ``submit`` never waits for earlier writes."""
 
     def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
         if rows.sizes is None:
             return copy_at(self._template(rows.count), int(location), None)
         key = (rows, location if isinstance(location, int) else location.tobytes())
         if key not in self._descriptions:
-            if len(self._descriptions) == _MOST_DESCRIPTIONS:
+            if len(self._descriptions) == _MAX_DESCRIPTIONS:
                 del self._descriptions[next(iter(self._descriptions))]
             places = zip(rows.sizes.tolist(), rows.addresses(location).tolist(), strict=True)
             self._descriptions[key] = [copy_at(self._template(size), address, None) for size, address in places]

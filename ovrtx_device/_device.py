@@ -1,4 +1,4 @@
-"""From a description of a device to the Warp device, and from that to its current stream's handle."""
+"""Resolves a device name, index or UUID to a Warp device, and gets the handle of its current stream."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def resolve_device(device: DeviceLike) -> wp.Device:
     """Turn a description of a device into the Warp device. Call it once and keep the result.
 
     Args:
-        device: ``"cuda"``, ``"cuda:1"``, ``"cpu"``, a CUDA index, a GPU UUID (or an unambiguous start of one, with
+        device: ``"cuda"``, ``"cuda:1"``, ``"cpu"``, a CUDA index, a GPU UUID (or an unambiguous prefix of one, with
             its ``GPU-`` prefix), or a torch or Warp device. A bare ``"cuda"`` is Warp's current CUDA device.
 
     Raises:
@@ -36,20 +36,21 @@ def resolve_device(device: DeviceLike) -> wp.Device:
     try:
         resolved = wp.get_device(name)
     except (ValueError, RuntimeError) as error:
-        raise ValueError(f"There is no device {device!r}. {_what_exists()}") from error
+        raise ValueError(f"There is no device {device!r}. {_describe_available_devices()}") from error
     if is_warp_device(resolved) and resolved.is_cuda and not resolved.is_primary:
         raise ValueError(
             f"The device {resolved} wraps a CUDA context that is not its GPU's primary one. Tensors shared through "
-            f"DLPack always land on the primary context: use 'cuda:{resolved.ordinal}'."
+            f"DLPack always belong to the primary context: use 'cuda:{resolved.ordinal}'."
         )
     return resolved
 
 
 def stream_handle(device: wp.Device) -> int | None:
-    """The stream that is current on ``device`` now, as ovrtx and ovstage spell it; ``None`` on the CPU.
+    """The handle of the current stream of ``device``, in the form that ovrtx and ovstage take; ``None`` on the CPU.
 
-    Warp calls the default stream 0 or ``None``, which both libraries read as "do not synchronise", so it becomes 1.
-    Does not block. The value holds until the stream changes: read it at each use.
+    Warp's handle for the default stream is 0 or ``None``. Both libraries read that as "do not synchronize", so this
+    returns 1, CUDA's explicit handle for the default stream. Does not block. The handle is right only until the current
+    stream changes, so call this at each use.
 
     Raises:
         TypeError: ``device`` has not been resolved.
@@ -72,7 +73,7 @@ def _is_torch_device(device: object) -> bool:
 
 
 def _warp_name(device: Any) -> Any:
-    """What to ask ``wp.get_device`` for. A bare "cuda" stays bare, so that Warp answers and nothing is parsed."""
+    """The argument for ``wp.get_device``. A bare "cuda" is passed on unchanged, so that Warp chooses the GPU."""
     if _is_torch_device(device):
         device = str(device)
     if isinstance(device, str):
@@ -94,11 +95,13 @@ def _with_uuid(typed: str, digits: str) -> wp.Device:
     gpus = [gpu for gpu in wp.get_cuda_devices() if gpu.is_primary]
     matches = [gpu for gpu in gpus if gpu.uuid[4:].replace("-", "").startswith(digits)]
     if len(matches) != 1:
-        raise ValueError(f"Expected one GPU with the UUID {typed!r}, found {len(matches)}. {_what_exists()}")
+        raise ValueError(
+            f"Expected one GPU with the UUID {typed!r}, found {len(matches)}. {_describe_available_devices()}"
+        )
     return matches[0]
 
 
-def _what_exists() -> str:
+def _describe_available_devices() -> str:
     gpus = wp.get_cuda_devices()
     listed = ", ".join(["cpu", *(f"{gpu} ({gpu.name}, {gpu.uuid})" for gpu in gpus)])
     parts = [f"Warp has: {listed}."]
@@ -106,7 +109,7 @@ def _what_exists() -> str:
     if mask is not None:
         parts.append(f"CUDA_VISIBLE_DEVICES={mask!r} hides the GPUs that it leaves out and numbers the rest from 0.")
     if not gpus:
-        parts.append(f"{_why_no_cuda()} `ovrtx-device doctor` says more.")
+        parts.append(f"{_why_no_cuda()} Run `ovrtx-device doctor` for details.")
     parts.append(f"Pass {_FORMS}.")
     return " ".join(parts)
 

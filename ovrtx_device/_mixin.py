@@ -1,4 +1,4 @@
-"""The renderer's one device."""
+"""``WarpDeviceMixin``, which resolves a renderer's Warp device once and stores it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ovrtx_device.typing import DeviceLike
 
 
 class _NoDeviceError(AttributeError, RuntimeError):
-    """``hasattr``, ``inspect`` and ``create_autospec`` take only an ``AttributeError`` to mean "not there"."""
+    """Also an ``AttributeError``, the only error that ``hasattr``, ``inspect`` and ``create_autospec`` tolerate."""
 
 
 class WarpDeviceMixin:
@@ -38,7 +38,7 @@ class WarpDeviceMixin:
     _device: Any
 
     def create_render_data(self, spec: Any, *args: Any, **kwargs: Any) -> Any:
-        """Pin ``spec.device``, then call the next class's method, if there is one, and return its result.
+        """Pin ``spec.device``, then call the base class's ``create_render_data``, if any, and return its result.
 
         Raises:
             DeviceMismatchError: Another device is pinned already.
@@ -51,7 +51,7 @@ class WarpDeviceMixin:
         return None if following is None else following(spec, *args, **kwargs)
 
     def pin_device(self, device: DeviceLike) -> wp.Device:
-        """Resolve ``device`` and keep it. Call this in the constructor if the device is needed that early.
+        """Resolve ``device`` and make it this renderer's device. Call this in the constructor if you need it early.
 
         Pinning the same device again changes nothing, and a bare ``"cuda"`` then means the pinned GPU.
 
@@ -70,7 +70,7 @@ class WarpDeviceMixin:
 
     @property
     def warp_device(self) -> wp.Device:
-        """The pinned device: pass it to every hand-off, allocation and launch. Until there is one, this raises.
+        """The pinned device. Pass it to every hand-off, allocation and launch. Raises if none is pinned yet.
 
         A test may assign or patch a stand-in here. Assigning a real device pins it.
         """
@@ -105,7 +105,7 @@ class WarpDeviceMixin:
         return str(self.device_ids[0]) if self.device_ids else None
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """A Warp device holds native handles, so take it out of the state that is copied, and pass on its name."""
+        """Copy or pickle the device by name, because a Warp device holds native handles that cannot be copied."""
         reduced: Any = super().__reduce_ex__(protocol)
         state = reduced[2] if isinstance(reduced, tuple) and len(reduced) > 2 else None
         has_slots = isinstance(state, tuple) and len(state) == 2

@@ -1,4 +1,4 @@
-"""From a simulator's poses to USD's matrices."""
+"""Converts a simulator's poses to USD transform matrices."""
 
 from __future__ import annotations
 
@@ -30,26 +30,28 @@ def poses_to_matrices(
     """Fill ``out[i]`` with the USD matrix of ``scales[i]``, ``offsets[i]``, ``poses[indices[i]]`` and ``origins[i]``.
 
     A point is scaled first, and moved by the origin last. Each argument may have any leading shape, such as
-    ``(worlds, bodies)``, which is counted in row-major order, and may be a strided view. Floats have 32 or 64 bits.
+    ``(worlds, bodies)``, which is flattened in row-major order, and may be a strided view. Floats have 32 or 64 bits.
 
-    It is one kernel, in double precision, on the device of ``out`` and its current stream, in program order with torch.
-    It does not block, and can be captured. Every array is a Warp array or a DLPack tensor on that device: keep any
-    that is not torch's alive until it is done.
+    This launches one double-precision kernel on the current stream of the device of ``out``, in program order with
+    torch's current stream. It does not block, and can be captured in a graph. Every array must be a Warp array or a
+    DLPack tensor on that device. Keep every array other than a torch tensor alive until the kernel has run.
 
-    The matrices are as local or as global as the poses. USD applies ``omni:xform`` inside the prim's parent, so give
-    world poses to ``StageWriter.bind_poses``, or set ``omni:resetXformStack`` on the prims.
+    The matrices are in the same coordinate frame as the poses. USD applies ``omni:xform`` relative to the prim's
+    parent, so give world poses to ``StageWriter.bind_poses``, or set ``omni:resetXformStack`` on the prims.
 
     Args:
         poses: ``wp.transform`` values, rows of 7 floats, or a pair of positions and orientations. Orientations are
-            quaternions of any length, or 3 by 3 rotation matrices that turn column vectors, as Warp's and MuJoCo's do.
+            quaternions of any length, or 3 by 3 rotation matrices that rotate column vectors, as Warp's and MuJoCo's
+            do.
         out: ``wp.mat44d`` values or 4 by 4 doubles, such as the array of a mapped ``omni:xform``.
         scales: One float or three for each matrix, which may be negative. By default 1.
         indices: An integer of 32 or 64 bits for each matrix. By default, ``i`` itself. -1 means "no body", and leaves
-            that matrix as it is. So does any other index that no pose has, and once the kernel has run, the next commit
-            or hand-off on the device raises an ``IndexError`` for it.
+            that matrix as it is. Any other out-of-range index also leaves its matrix unchanged, and once the kernel has
+            run, the next commit or hand-off on the device raises an ``IndexError``.
         quaternion_order: ``"wxyz"`` if the quaternions of ``poses`` and ``offsets`` have w first. MuJoCo Warp's do,
             although their type is ``wp.quat``.
-        origins: A position for each matrix, which is added to its pose: for worlds that all lie at the origin.
+        origins: A position for each matrix, which is added to its pose. Use it to spread out worlds that are all
+            simulated at the origin.
         offsets: A fixed pose for each matrix, as 7 floats, in the frame of its pose: a sensor's mount, for example.
 
     Raises:
@@ -74,13 +76,13 @@ def poses_to_matrices(
 
 
 def pose_arrays(poses: Any) -> dict[str, Any]:
-    """The one array or the two that ``poses`` is, by the names that errors use."""
+    """Split ``poses`` into its one or two arrays, keyed by the names that error messages use."""
     is_pair = isinstance(poses, _SEQUENCES) and len(poses) == 2
     return {POSITIONS: poses[0], ORIENTATIONS: poses[1]} if is_pair else {POSES: poses}
 
 
 def launch_poses(arrays: dict[str, Any], out: Any, options: PoseOptions) -> None:
-    """``poses_to_matrices``, with the arrays that it reads in a dictionary, which this changes."""
+    """Run ``poses_to_matrices`` with its input arrays given as a dictionary. Modifies that dictionary."""
     if type(out) is not wp.array and is_mock(out):  # a mocked hand-off has no memory to fill
         return
     target = arrays["out"] = out if type(out) is wp.array else import_tensor(out, None, ..., "out", writable=True)

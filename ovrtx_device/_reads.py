@@ -1,4 +1,4 @@
-"""Reading what the renderer drew."""
+"""Maps an ovrtx render output as a Warp array for reading."""
 
 from __future__ import annotations
 
@@ -59,8 +59,8 @@ def map_render_var_for_warp_reads(
     """Yield a render output as an array on ``device``, ready for the current stream, and release it afterwards.
 
     The release waits for the streams that are current at the start and at the end of the block, also if the block
-    raises. Both moments are in program order with torch's current stream. Queue every read inside the block, and write
-    nothing: the memory is the renderer's.
+    raises. At both points, Warp's current stream and torch's also wait for each other. Queue every read inside the
+    block. Do not write to the array, because the renderer owns its memory.
 
     Args:
         render_var: One of ``frame.render_vars``. Keep the step's result alive until the block has begun.
@@ -74,7 +74,7 @@ def map_render_var_for_warp_reads(
         DeviceMismatchError: The output was drawn on another GPU.
         TypeError: ``dtype`` does not fit the output.
         ValueError: The output has several tensors, and ``tensor`` names none of them.
-        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
+        IndexError: An earlier ``poses_to_matrices`` on this device was given an out-of-range index.
         RuntimeError: The device is capturing a graph.
 
     Example:
@@ -104,7 +104,7 @@ def map_render_var_for_warp_reads(
         adapter.current_stream_after(entered)
         rejoin_torch(adapter, torch_stream, for_fence=True)
         stream = ovrtx_api.unmap(mapping, adapter) if hasattr(mapping, "unmap") else None
-        for array in arrays:  # ovrtx uses the stream only when the last view dies
+        for array in arrays:  # ovrtx uses the stream only when the last view is freed, so keep the stream alive
             if isinstance(lease := owner_of(array), Lease):
                 lease.stream = stream
 
@@ -125,7 +125,7 @@ def map_render_var_for_warp_reads(
     else:
         run_all(steps)
     finally:
-        mapped = mapping = source = None  # so that a lease is the last to let go
+        mapped = mapping = source = None  # so that the yielded arrays decide when the mapping is freed
 
 
 def _select(mapping: Any, tensor: str | Sequence[str] | None) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Running Warp on torch's stream."""
+"""``on_torch_stream``, which runs Warp's work on torch's current CUDA stream."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from ovrtx_device._core.torch_order import stream_for
 
 @contextlib.contextmanager
 def on_torch_stream(device: wp.Device) -> Iterator[None]:
-    """Make torch's current stream on ``device`` Warp's too, so that both libraries' work runs in program order.
+    """Use torch's current stream on ``device`` as Warp's, so that the work of both libraries runs in program order.
 
-    This is for your own kernels: this library's calls are in program order with torch without it. The block comes
-    after what Warp's stream had queued, and before what it gets next. Does not block. On the CPU it does nothing. Put
-    it outside the hand-offs.
+    Use this for your own kernels. This library's calls are ordered with torch without it. Work in the block runs after
+    the work already queued on Warp's previous stream, and before any that is queued there later. Does not block, and
+    does nothing on the CPU. Put this ``with`` block around the hand-offs, not inside them.
 
     Raises:
         TypeError: ``device`` has not been resolved.
@@ -42,10 +42,10 @@ def on_torch_stream(device: wp.Device) -> Iterator[None]:
     if handle == (before.cuda_stream or 0):
         yield
         return
-    theirs = stream_for(adapter, handle)
+    torch_stream = stream_for(adapter, handle)
     try:
-        with wp.ScopedStream(theirs, sync_enter=False):  # its own sync skips the default stream
+        with wp.ScopedStream(torch_stream, sync_enter=False):  # sync_enter=True would skip the default stream
             adapter.current_stream_after(before)
             yield
     finally:
-        adapter.current_stream_after(theirs)
+        adapter.current_stream_after(torch_stream)

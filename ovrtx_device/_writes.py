@@ -1,4 +1,4 @@
-"""Handing Warp's data to the renderer: by a mapping, or by a write."""
+"""Writes Warp data to a scene attribute, either by mapping the attribute or from the caller's own arrays."""
 
 from __future__ import annotations
 
@@ -31,27 +31,29 @@ def map_attribute_for_warp_writes(
 ) -> Generator[wp.array, None, None]:
     """Yield an attribute's current values as an array on ``device``, and publish the array when the block ends.
 
-    Change as much of it as you like, and do not use it after the block. A block that raises changes nothing. ovrtx
-    cannot tell us what it holds, so until something is published through an ovrtx binding, write every element.
+    Change as much of it as you like, and do not use it after the block. A block that raises changes nothing. An ovrtx
+    binding cannot be read, so until something has been published through it, write every element.
 
-    The consumer waits for the stream that is current at the end of the block, and for the one that was current at
-    its start. Both moments are in program order with torch's current stream. Work on any other stream must be joined
-    first: put ``wp.ScopedStream`` outside the block, or give it ``sync_exit=True``.
+    ovrtx or ovstage waits for the stream that is current at the end of the block, and for the one that was current at
+    its start. At both points, Warp's current stream and torch's also wait for each other. Work on any other stream must
+    be joined first: put ``wp.ScopedStream`` outside the block, or give it ``sync_exit=True``.
 
-    A raw ovrtx binding blocks at the end. A stage binding blocks at the start if it has to read the values from the
-    stage, as in its first block. A ``BufferedBinding`` and a stage binding have ``discard()``.
+    With a raw ovrtx binding, the host blocks when the ``with`` block ends. With a stage binding, it blocks at the start
+    if the values have to be read from the stage, as they do the first time. To publish nothing, call ``discard()`` on a
+    ``BufferedBinding`` or a stage binding.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
         device: The resolved Warp device.
-        dtype: The Warp type of the array. By default, that of our own bindings, or a raw binding's scalars.
+        dtype: The Warp type of the array. By default, the dtype of a ``BufferedBinding`` or a stage binding, or the
+            scalar type of a raw binding.
 
     Raises:
         DeviceMismatchError: The binding's memory is on another device.
         TypeError: ``dtype`` does not fit the binding, or a raw binding is of an array attribute.
-        BusyError: One of our bindings is mapped already.
-        ClosedError: One of our bindings is closed.
-        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
+        BusyError: The ``BufferedBinding`` or stage binding is mapped already.
+        ClosedError: The ``BufferedBinding`` or stage binding is closed.
+        IndexError: An earlier ``poses_to_matrices`` on this device was given an out-of-range index.
         RuntimeError: The device is capturing a graph, an earlier write from this buffer failed, or the block left
             values unwritten that the stage cannot read before the next commit.
 
@@ -73,7 +75,7 @@ def map_attribute_for_warp_writes(
         yield from ring_of(binding).fill(adapter, dtype, torch_stream)
         return
 
-    # Every unmap commits, so all that can be checked is checked before there is a mapping.
+    # ovrtx commits at every unmap, so check as much as possible before mapping.
     map_binding = require_method(binding, "map", _A_BINDING)
     if ovrtx_api.is_array(binding):
         raise TypeError(
@@ -119,7 +121,7 @@ def map_attribute_for_warp_writes(
 
 
 def _is_contiguous_array(array: Any) -> bool:
-    """A mapping from ovrtx is taken to be contiguous. A test's mock of one may be anything."""
+    """A real ovrtx mapping is assumed to pass this check. A test's mock of one may be any object."""
     return type(array) is wp.array and array.is_contiguous
 
 
@@ -131,27 +133,29 @@ def _address_and_size(array: wp.array) -> tuple[int, int]:
 def write_attribute_from_warp(
     binding: AttributeBinding, data: SupportsDLPack | Sequence[SupportsDLPack], device: wp.Device, *, wait: bool = True
 ) -> None:
-    """Publish arrays that you own, on ``device``, behind Warp's and torch's current streams.
+    """Publish your own arrays on ``device``, after the work queued on Warp's and torch's current streams.
 
-    When this returns you may drop the arrays, or refill them on either stream or on one ordered behind it. They stay
-    referenced until a later write or ``close`` finds that the stream has passed them. The binding keeps a copy for its
-    next block to start with, unless it is a stage binding without buffers.
+    When this returns you may drop the arrays, or refill them on either stream or on a stream that waits for one of
+    them. The library holds a reference to them until a later write or ``close`` finds that the stream has finished with
+    them. The binding keeps a copy as the starting values of its next ``map_attribute_for_warp_writes`` block, unless it
+    is a stage binding without buffers.
 
     Args:
         binding: An ovrtx binding, a ``BufferedBinding``, or a binding from ``StageWriter.bind``.
-        data: A contiguous Warp array or DLPack tensor. For an array attribute, a list with one for each prim; our
-            own bindings also take all the prims' values as one flat array, which is faster.
+        data: A contiguous Warp array or DLPack tensor. For an array attribute, a list with one for each prim. A
+            ``BufferedBinding`` or a stage binding also takes all the prims' values as one flat array, which is faster.
         device: The resolved Warp device.
-        wait: ``True`` gives the consumer your arrays, and blocks until it has taken the write. ``False``, for our own
-            bindings, gives it a copy that is made on the current stream, and blocks only as mapping the binding would.
+        wait: ``True`` passes your arrays to ovrtx or ovstage, and blocks until it has processed the write. ``False``
+            passes a copy that is made on the current stream, and blocks only when mapping the binding would. It needs a
+            ``BufferedBinding`` or a stage binding.
 
     Raises:
         DeviceMismatchError: The data is on another device.
         TypeError: The data is not of the binding's type.
         ValueError: The data is not contiguous, or has the wrong length.
-        BusyError: One of our bindings is mapped.
-        ClosedError: One of our bindings is closed.
-        IndexError: An earlier ``poses_to_matrices`` on this device met an index that no pose has.
+        BusyError: The ``BufferedBinding`` or stage binding is mapped.
+        ClosedError: The ``BufferedBinding`` or stage binding is closed.
+        IndexError: An earlier ``poses_to_matrices`` on this device was given an out-of-range index.
         RuntimeError: The device is capturing a graph, or the write failed.
 
     Example:

@@ -43,7 +43,7 @@ class _Stage(Protocol):
 
 
 class _Rows(Protocol):
-    """A list, a tuple or a range, but not a string, whose ``__contains__`` takes only strings."""
+    """A list, a tuple or a range. A string does not match, because its ``__contains__`` takes only strings."""
 
     def __getitem__(self, index: int, /) -> Any: ...
 

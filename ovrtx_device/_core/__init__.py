@@ -1,1 +1,1 @@
-"""What every hand-off is built from: streams, DLPack, the ring of buffers, operations and lifetimes."""
+"""Internals that the hand-offs share: streams, DLPack import, buffer rings, pending operations and lifetimes."""

@@ -1,4 +1,4 @@
-"""The one checked way from any tensor to a Warp array.
+"""Imports DLPack tensors as Warp arrays, and checks their device, dtype and layout.
 
 ``wp.from_dlpack`` drops ``byte_offset`` and does not scale strides by ``lanes``, so the descriptor is read here.
 """
@@ -34,7 +34,7 @@ SCALARS: dict[tuple[int, int], Any] = {
     (6, 8): wp.bool,
 }
 _PYTHON_SCALARS = {float: wp.float32, int: wp.int32, bool: wp.bool}
-_MOST_TEMPLATES = 1024
+_MAX_TEMPLATES = 1024
 _DLTENSOR = struct.Struct("PiiiBBHPPQ")  # data, device type and id, ndim, code, bits, lanes, shape, strides, offset
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -43,7 +43,7 @@ _bytes_at = (ctypes.c_char * 512).from_address  # reads nothing until it is unpa
 
 
 class Lease:
-    """What an imported array keeps alive: its tensor, and any stream that the tensor's release will use."""
+    """Owned by an imported array. Keeps alive the source tensor, and any stream that freeing the tensor will use."""
 
     def __init__(self, capsule: object, source: object, adapter: DeviceAdapter) -> None:
         self._tensor: object = (capsule, source)
@@ -51,8 +51,9 @@ class Lease:
         self.stream: wp.Stream | None = None
 
     def __del__(self) -> None:
-        # A capsule's destructor may be a ctypes callback, which eats an exception in flight. Python shields that
-        # exception during __del__, but not while it clears attributes. The stream also has to go last.
+        # A capsule's destructor may be a ctypes callback, which swallows a propagating exception. Python saves that
+        # exception during __del__, but not while it clears attributes, so drop the tensor here. The stream must also
+        # outlive the tensor.
         if self.stream is None or self._adapter.is_released:
             self._tensor = None
             return
@@ -70,15 +71,17 @@ def import_tensor(
     writable: bool = False,
     may_be_mock: bool = False,
 ) -> wp.array:
-    """View ``source`` as a Warp array of ``dtype`` (``None``: as it is), checked to be on any ``adapter``'s device.
+    """View ``source`` as a Warp array of ``dtype``, and check that it is on the device of ``adapter``, if given.
 
-    A ``dtype`` of ``...`` is like ``None``, but merges leading axes if there are more than a Warp array can have.
+    A ``dtype`` of ``None`` keeps the source's type. So does ``...``, which also merges leading axes if there are more
+    than a Warp array can have.
 
-    Never copies or blocks. The tensor's producer is asked to order its own work before Warp's current stream, unless
-    it is torch, whose stream the caller joins. The result's ``strides`` are the true ones, even if they are too long
-    for a kernel: see ``require_32_bit_strides``. Pass ``may_be_mock`` only if the result's memory is not needed.
+    Never copies or blocks. The tensor's producer is asked to order its own work before Warp's current stream, unless it
+    is torch: the caller must wait for torch's stream itself. The result's ``strides`` are the true ones, even if they
+    are too long for a kernel: see ``require_32_bit_strides``. Pass ``may_be_mock`` only if the result's memory is not
+    needed.
     """
-    if issubclass(type(source), wp.array):  # isinstance would believe MagicMock(spec=wp.array)
+    if issubclass(type(source), wp.array):  # isinstance would accept MagicMock(spec=wp.array)
         if adapter is not None and source.device is not adapter.device:
             adapter.require_same(source.device, what, fix)
         return source if dtype is None or dtype is source.dtype or dtype is ... else view_as(source, dtype, what)
@@ -99,7 +102,7 @@ def import_tensor(
         capsule = source.__dlpack__()
     elif writable:
         raise ValueError(f"Cannot write to {what}, which is a read-only NumPy array. Pass a writable one.")
-    else:  # DLPack's first version cannot say "read-only", so NumPy exports only what looks writable
+    else:  # DLPack's first version has no read-only flag, so NumPy exports only arrays marked writable
         interface = {**source.__array_interface__, "data": (source.ctypes.data, False)}
         capsule = np.asarray(SimpleNamespace(__array_interface__=interface)).__dlpack__()
     lease = Lease(capsule, source, found)
@@ -117,7 +120,7 @@ def import_tensor(
                 f"Expected {what} to hold integers, floats or booleans that Warp has, found {held}. Convert it."
             )
         dtype, shape, strides = _as_array(*layout, what)
-        if len(templates) >= _MOST_TEMPLATES:
+        if len(templates) >= _MAX_TEMPLATES:
             templates.clear()
         template = templates[kind, layout] = wp.array(
             ptr=0, dtype=dtype, shape=shape, strides=strides, device=found.device, pinned=kind == PINNED
@@ -151,8 +154,8 @@ def byte_span(start: int, shape: Sequence[int], strides: Sequence[int], value_si
 
 
 def require_32_bit_strides(array: wp.array, what: str) -> None:
-    """Warp passes strides to kernels as 32-bit integers, and a longer one would wrap round in silence."""
-    if type(array) is wp.array and _wraps(array.shape, array.strides):
+    """Warp passes strides to kernels as 32-bit integers, and a longer one would silently overflow."""
+    if type(array) is wp.array and _strides_overflow(array.shape, array.strides):
         raise ValueError(
             f"A Warp kernel cannot index {what}: its byte strides are {array.strides}, and Warp's limit is 2 GiB. "
             "Use a contiguous copy, or smaller parts."
@@ -160,12 +163,12 @@ def require_32_bit_strides(array: wp.array, what: str) -> None:
 
 
 @functools.lru_cache(256)
-def _wraps(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+def _strides_overflow(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
     return any(length > 1 and abs(stride) >= 2**31 for length, stride in zip(shape, strides, strict=True))
 
 
 def scalar_layout(array: wp.array) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
-    """The scalar type, shape and byte strides of ``array`` with its vectors and matrices spelled out as axes."""
+    """The scalar type, shape and byte strides of ``array`` with its vectors and matrices expanded into axes."""
     scalar, inner = element(array.dtype)
     if not inner:
         return scalar, array.shape, array.strides
@@ -188,13 +191,14 @@ def size_of(dtype: Any) -> int:
 
 @functools.cache
 def name_of(dtype: Any) -> str:
-    if getattr(dtype, "__name__", "").startswith("spatial_"):  # which type_repr spells out as a plain vector or matrix
+    if getattr(dtype, "__name__", "").startswith("spatial_"):  # type_repr would print these as a plain vector or matrix
         return str(dtype.__name__)
-    return str(wp.types.type_repr(dtype)).removeprefix(f"{wp.bool.__module__}.")  # which it puts before bool
+    # type_repr prefixes bool with its module.
+    return str(wp.types.type_repr(dtype)).removeprefix(f"{wp.bool.__module__}.")
 
 
 def same_scalar(one: Any, other: Any) -> bool:
-    return one is other or {one, other} == {wp.bool, wp.uint8}  # libraries disagree on which of these a flag is
+    return one is other or {one, other} == {wp.bool, wp.uint8}  # libraries store booleans as either type
 
 
 def packed_strides(shape: tuple[int, ...], size: int) -> tuple[int, ...]:
@@ -223,7 +227,7 @@ def require_contiguous(array: wp.array, what: str) -> None:
 def are_alike(arrays: Sequence[Any]) -> bool:
     """Whether all are contiguous Warp arrays with one device and one layout of values, whatever their lengths.
 
-    This is the quick check of a long list: if it holds, then checking the first has checked them all.
+    This is the fast path for a long list: if it is true, only the first array needs a full check.
     """
     first = arrays[0]
     if type(first) is not wp.array:
@@ -277,9 +281,9 @@ def _as_array(
 def _group(
     scalar: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any, what: str, held: Any
 ) -> tuple[Any, tuple[int, ...], tuple[int, ...] | None]:
-    """Fold the last axes of a scalar tensor into ``dtype``. Strides come back as ``None`` if they are packed.
+    """Fold the last axes of a scalar tensor into ``dtype``. The strides are returned as ``None`` if they are packed.
 
-    ``held`` is the caller's own dtype, which errors name.
+    ``held`` is the caller's own dtype, for error messages.
     """
     wanted, inner = element(dtype)
     outer = len(shape) - len(inner)

@@ -1,7 +1,8 @@
-"""Which GPU and which stream: every device id and stream handle that leaves the library is made here.
+"""Per-device state and stream operations. Every device id and stream handle that the library passes on is made here.
 
-A hand-off calls ``adapt`` once on the device that it is given, and works with the result from then on. That is also
-the one seam for users' mocks: a stand-in device gets an adapter of its own kind, and nothing else can tell.
+A hand-off calls ``adapt`` once on the device that it is given, and works with the result from then on. ``adapt`` is
+also the only place that detects a user's mock device. A mock gets a ``_StandInAdapter``, so other code needs no special
+case for it.
 """
 
 from __future__ import annotations
@@ -23,27 +24,27 @@ _adapters: dict[int, DeviceAdapter] = {}  # by id, because a Warp device cannot 
 
 
 class DeviceAdapter:
-    """One Warp device: its streams, and everything that the library remembers about it."""
+    """Wraps one Warp device with stream operations and the library's caches and state for that device."""
 
     def __init__(self, device: wp.Device) -> None:
         self.device = device
         self.memory = device
-        """Where to allocate."""
+        """The device to allocate on. It differs from ``device`` only for a test's stand-in."""
         self.is_cuda = bool(getattr(device, "is_cuda", getattr(device, "ordinal", 0) != -1))
         self.has_real_streams = self.is_cuda and is_warp_device(device)
         self._is_only_gpu = is_warp_device(device) and wp.get_cuda_device_count() == 1
         self.is_released = False
-        """Whether the device is gone, so that there is nothing left to wait for."""
+        """Whether the device no longer exists, in which case there is no work to wait for."""
         self.array_templates: dict[object, wp.array] = {}
         self.recorded_launches: dict[object, Any] = {}
         self.torch_streams: dict[int, wp.Stream] = {}
         self.tensors_written: list[Any] | None = None
-        """During one of our captures, the torch tensors that our calls have written."""
+        """While this library captures a graph, the torch tensors that its calls have written."""
         self.bad_index: ctypes.c_int64 | None = None
-        """Host memory in which the pose kernel leaves an index that was out of range, plus one."""
+        """Host memory to which the pose kernel writes ``index + 1`` for an out-of-range index. 0 means no error."""
         self.ring_arrays: weakref.WeakValueDictionary[int, wp.array] = weakref.WeakValueDictionary()
-        """By id, the arrays that our bindings yield. Unlike a raw mapping's, their addresses come back."""
-        self.lock = threading.RLock()  # for the three that follow, which belong to `lifetimes`
+        """The arrays that ring bindings yield, by id. These buffers are reused, unlike those of a raw mapping."""
+        self.lock = threading.RLock()  # guards the next three fields, which the `lifetimes` module manages
         self.kept_alive: collections.deque[tuple[wp.Event, wp.Stream, object]] = collections.deque()
         self.operation_owners: weakref.WeakSet[Any] = weakref.WeakSet()
         self.postponements: list[object] = []
@@ -68,7 +69,7 @@ class DeviceAdapter:
         )
 
     def raise_bad_index(self) -> None:
-        """Raise, once, what a pose kernel that has run has reported. Does not block."""
+        """Raise ``IndexError``, once, if a pose kernel has reported an out-of-range index. Does not block."""
         if self.bad_index:
             index, self.bad_index.value = self.bad_index.value - 1, 0
             raise IndexError(
@@ -77,24 +78,24 @@ class DeviceAdapter:
             )
 
     def made_current(self) -> contextlib.AbstractContextManager[Any]:
-        """A scope for calls into other libraries, which may take the thread's current GPU for ours."""
+        """A scope that makes this GPU current, for calls into libraries that use the thread's current GPU."""
         if self._is_only_gpu:
             return self.scope_for(self.current_stream())
         return context_guard(self.device) if self.is_cuda else _NO_SCOPE
 
     def scope_for(self, stream: wp.Stream | None) -> contextlib.AbstractContextManager[Any]:
-        """A scope for using ``stream``. To CUDA, "the default stream" is that of whichever GPU is current."""
+        """A scope for using ``stream``. Makes this GPU current for the default stream, which CUDA resolves per GPU."""
         return _NO_SCOPE if stream is None or stream.cuda_stream else context_guard(self.device)
 
     def current_stream_after(self, earlier: wp.Stream | None) -> wp.Stream | None:
-        """The current stream, first made to wait for ``earlier`` if that is another one. Does not block."""
+        """Return the current stream, after making it wait for ``earlier`` if the two differ. Does not block."""
         stream = self.current_stream()
         if stream is not earlier and stream is not None and earlier is not None:
             self.make_wait(stream, earlier)
         return stream
 
     def make_wait(self, stream: wp.Stream, earlier: wp.Stream) -> None:
-        """Order what ``stream`` gets next behind what ``earlier`` has now. Does not block."""
+        """Make later work on ``stream`` wait for the work now queued on ``earlier``. Does not block."""
         if stream.cuda_stream and earlier.cuda_stream:
             stream.wait_stream(earlier)
         else:
@@ -102,7 +103,7 @@ class DeviceAdapter:
                 stream.wait_stream(earlier)
 
     def copy(self, target: wp.array, offset: int, source: int, count: int) -> None:
-        """Copy bytes from an address into ``target``, on the current stream. The thread's current GPU stays."""
+        """Copy bytes from an address into ``target``, on the current stream, without changing the current GPU."""
         if self._is_only_gpu:
             copy_bytes(target, offset, source, count)
         else:
@@ -123,7 +124,10 @@ class DeviceAdapter:
             return stream.record_event(event)
 
     def require_same(self, found: wp.Device, what: str, fix: str | None = None) -> None:
-        """The one device check. It compares by identity, because ``==`` on two devices creates a context on each."""
+        """Raise ``DeviceMismatchError`` unless ``found`` is this device. All device checks go through here.
+
+        Devices are compared by identity, because ``==`` on two devices creates a CUDA context on each.
+        """
         if found is not self.device and self._differs_from(_real_device(found) or found):
             fix = fix or (
                 f"Allocate it with device='{self.device}', or move it there. "
@@ -136,7 +140,7 @@ class DeviceAdapter:
 
 
 class _StandInAdapter(DeviceAdapter):
-    """A test's hand-made device, which may have only ``ordinal`` or only ``stream.cuda_stream``.
+    """The adapter of a test's stand-in device, which may have only ``ordinal`` or only ``stream.cuda_stream``.
 
     Its streams are only handles, so nothing is ordered or waited for. Its memory is the CPU's, unless it wraps a
     real device and replaces only the stream.
@@ -198,16 +202,16 @@ def release_device(device: wp.Device) -> DeviceAdapter | None:
 
 
 def handle_of(stream: wp.Stream | None) -> int | None:
-    """The one conversion from a Warp stream to the integer that ovrtx and ovstage take."""
+    """Convert a Warp stream to the integer that ovrtx and ovstage take, in which the default stream is 1."""
     return None if stream is None else stream.cuda_stream or 1
 
 
 def is_warp_device(device: object) -> bool:
-    return issubclass(type(device), wp.Device)  # isinstance would believe MagicMock(spec=wp.Device)
+    return issubclass(type(device), wp.Device)  # isinstance would accept MagicMock(spec=wp.Device)
 
 
 def _real_device(device: Any) -> wp.Device | None:
-    """``device`` itself, or the device that it forwards to, whose bound methods give it away."""
+    """``device`` if it is a Warp device, or the one that it is a proxy for, found through a bound method's owner."""
     if is_warp_device(device):
         return device
     real: Any = getattr(getattr(device, "make_current", None), "__self__", None)

@@ -1,4 +1,4 @@
-"""DLPack's device types, and scalar types between DLPack, Warp and NumPy."""
+"""DLPack's device type codes, and conversions of scalar types between DLPack, Warp and NumPy."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def code_and_bits(scalar: np.dtype[Any]) -> tuple[int, int]:
 
 
 def numpy_type(scalar: Any) -> Any:
-    """The NumPy type that holds the values of a Warp scalar type. For bfloat16, Warp would name that of its bits."""
+    """The NumPy type for a Warp scalar type. Raises for bfloat16, for which Warp would return an integer type."""
     if scalar is wp.bfloat16:
         raise TypeError("NumPy has no bfloat16, so these values cannot be read on the host. Convert them to float32.")
     return wp.dtype_to_numpy(scalar)

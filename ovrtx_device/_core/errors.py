@@ -1,4 +1,4 @@
-"""The library's exceptions and warnings, and the rule that a clean-up never hides an error."""
+"""The library's exceptions and warnings, and helpers that keep a failed clean-up from hiding an earlier error."""
 
 import sys
 import warnings
@@ -38,7 +38,7 @@ def require_method(thing: object, method: str, wanted: str) -> Any:
 
 
 def clean_up_after(error: BaseException, *steps: Callable[[], object]) -> None:
-    """Run every step while ``error`` is on its way out; a step that fails becomes a note on it."""
+    """Run every clean-up step while ``error`` propagates. A step's failure is added to ``error`` as a note."""
     for step in steps:
         try:
             step()

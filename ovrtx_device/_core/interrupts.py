@@ -1,4 +1,4 @@
-"""Surviving Ctrl-C, which Python may raise between any two steps, including those of a clean-up."""
+"""Context managers that stay correct under Ctrl-C, which Python may raise anywhere, even during a clean-up."""
 
 from __future__ import annotations
 
@@ -21,10 +21,10 @@ _sigaction: Any = (lambda *_: 0) if sys.platform == "win32" else ctypes.CDLL(Non
 
 
 class HeldInterrupts:
-    """A ``with`` block whose signal handlers, such as the one that raises ``KeyboardInterrupt``, run when it ends.
+    """A ``with`` block that defers signal handlers, such as the one that raises ``KeyboardInterrupt``, to its end.
 
-    It is for short calls into Warp and ovstage that lose a handle if they are cut short. It costs system calls, so
-    a frame's usual calls do without it.
+    Use it around short calls into Warp and ovstage that leak a handle if they are interrupted. It costs system calls,
+    so the usual per-frame calls do not use it.
     """
 
     def __init__(self) -> None:
@@ -49,7 +49,7 @@ class HeldInterrupts:
         self._run_arrived()
 
     def call_interruptibly(self, function: Callable[[], object]) -> None:
-        """Run the user's code, which may take long. Whatever follows it is protected again."""
+        """Run the user's code, which may take long, with signals handled at once. Then defer them again."""
         try:
             self._is_holding = False
             self._run_arrived()
@@ -65,13 +65,13 @@ class HeldInterrupts:
         if self._is_holding:
             self._arrived.append(number)
             return
-        self._is_holding = self._is_open  # which stays so if the handler raises
+        self._is_holding = self._is_open  # if the handler raises inside the block, keep deferring signals
         self._handlers[number](number, frame)
         self._is_holding = False
 
 
 def _set_handler(number: int, handler: Any) -> None:
-    """``signal.signal``, but a native handler that was installed in front of Python's, as ROS's is, stays there."""
+    """Like ``signal.signal``, but keeps a native handler that was installed over Python's, such as that of ROS."""
     native = ctypes.create_string_buffer(256)
     _sigaction(number, None, native)
     signal.signal(number, handler)
@@ -79,7 +79,10 @@ def _set_handler(number: int, handler: Any) -> None:
 
 
 class _WatchedExit:
-    """Gives a ``with`` statement an ``__exit__`` of its own, which Python drops however the statement ends."""
+    """A descriptor that gives each ``with`` statement its own ``__exit__`` object.
+
+    Python drops that object however the statement ends, so a weak reference to it detects a skipped ``__exit__``.
+    """
 
     def __get__(self, block: _Block[Any] | None, kind: type) -> Any:
         if block is None:
@@ -123,9 +126,9 @@ class _Block(Generic[_Yielded]):
 def with_block(
     generator: Callable[_Arguments, Generator[_Yielded, None, None]],
 ) -> Callable[_Arguments, contextlib.AbstractContextManager[_Yielded, None]]:
-    """``contextlib.contextmanager``, for a block that also ends when Ctrl-C strikes in ``__enter__`` or ``__exit__``.
+    """Like ``contextlib.contextmanager``, but also cleans up if Ctrl-C interrupts ``__enter__`` or ``__exit__``.
 
-    A plain one would stay open for as long as anything keeps the exception, as a notebook does.
+    With ``contextmanager``, the block would stay open as long as anything references the exception, as a notebook does.
     """
 
     @functools.wraps(generator)

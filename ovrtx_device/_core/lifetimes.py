@@ -1,4 +1,4 @@
-"""Work that has been handed over and is not finished: who waits for it, and what stays alive until then."""
+"""Keeps objects alive until the GPU has finished with them, waits for pending writes, and runs finalizers safely."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class OperationOwner(Protocol):
 
 
 class _Finalizer(weakref.finalize):  # type: ignore[type-arg]
-    """Unlike its base, it can be a member of a ``WeakSet``."""
+    """A ``weakref.finalize`` that, unlike its base class, can be a member of a ``WeakSet``."""
 
 
 class _Postponement:
-    """Owns the clean-ups that a capture has put off, which run when it is dropped."""
+    """The owner of a postponed clean-up. Dropping this object runs the clean-up."""
 
 
 _finalizers: weakref.WeakSet[_Finalizer] = weakref.WeakSet()
@@ -47,7 +47,7 @@ def keep_alive_until_done(adapter: DeviceAdapter, stream: wp.Stream | None, thin
 
 
 def run_postponed_clean_ups(adapter: DeviceAdapter) -> None:
-    """Run the clean-ups that a capture put off, and release objects whose work has finished. Not during a capture."""
+    """Run postponed clean-ups, and release objects whose work has finished. Never call this during a capture."""
     adapter.postponements = []  # what is postponed again goes into the new list
     with adapter.lock:
         _release_finished(adapter)
@@ -58,12 +58,13 @@ def clean_up_when_dropped(
 ) -> Callable[[], object]:
     """Run ``clean_up`` when ``owner`` is collected or Python exits, and return a function that cancels that.
 
-    The collector can strike during a capture, which any wait would spoil. It can also strike while another thread has
-    the ``lock`` that the clean-up needs, and waits for one that this thread has. The clean-up is then postponed.
+    The garbage collector can run during a graph capture, which any wait would invalidate. It can also run while another
+    thread holds ``lock`` and waits for a lock that this thread holds, which would deadlock. The clean-up is therefore
+    postponed during a capture, or if ``lock`` is not free.
     """
     finalizer = _Finalizer(owner, _run_or_postpone, adapter, clean_up, lock or threading.RLock())
     _finalizers.add(finalizer)
-    atexit.unregister(_finalize_all)  # the newest hook runs first, and ovrtx shuts down in one that is older
+    atexit.unregister(_finalize_all)  # the newest hook runs first, and this must run before ovrtx's shutdown hook
     atexit.register(_finalize_all)
     return finalizer.detach
 
@@ -87,7 +88,7 @@ def register_operation_owner(adapter: DeviceAdapter, owner: OperationOwner) -> N
 
 
 def wait_for_pending_writes(adapter: DeviceAdapter) -> None:
-    """Block until ovrtx and ovstage have run everything that we gave them on this device. Failures stay pending."""
+    """Block until ovrtx and ovstage have run all of our writes on this device. Failures are kept to raise later."""
     run_postponed_clean_ups(adapter)
     with adapter.lock:
         owners: list[OperationOwner] = list(adapter.operation_owners)
@@ -97,7 +98,7 @@ def wait_for_pending_writes(adapter: DeviceAdapter) -> None:
 
 
 def _release_finished(adapter: DeviceAdapter) -> wp.Event | None:
-    """Release the objects whose stream has passed them, and return an event that is free again."""
+    """Release the objects whose event has completed, and return one of those events for reuse."""
     event, kept = None, adapter.kept_alive
     while kept and kept[0][0].is_complete:  # releasing can run a finalizer that keeps something else alive
         event = kept.popleft()[0]
@@ -113,7 +114,7 @@ def _finalize_all() -> None:
 def _run_or_postpone(adapter: DeviceAdapter, clean_up: Callable[[], object], lock: threading.RLock) -> None:
     if adapter.is_released:
         return
-    if _is_exiting:  # there is no later time
+    if _is_exiting:  # the clean-up cannot be postponed any further
         end_open_captures(adapter.memory)
         clean_up()
     elif not adapter.is_capturing and lock.acquire(blocking=False):

@@ -1,4 +1,4 @@
-"""Where a unit test's mock of a mapping or of a tensor enters. A mock of a device enters at ``device.adapt``."""
+"""Supports mocks of mappings and tensors in users' unit tests. ``device.adapt`` handles mocks of devices."""
 
 from __future__ import annotations
 
@@ -7,28 +7,28 @@ from typing import Any
 
 import warp as wp
 
-_WARPS_IMPORT = wp.from_dlpack
-_GIVE_IT_MEMORY = (
+_ORIGINAL_FROM_DLPACK = wp.from_dlpack
+_MOCK_ADVICE = (
     'To give a mocked hand-off an array, use mocker.patch("warp.from_dlpack", return_value=array) with a Warp array '
     'on "cpu". Or use ovrtx_device.testing.ovrtx_doubles() in place of the mocks.'
 )
 
 
 def is_mock(thing: object) -> bool:
-    """Unlike ``isinstance``, this sees through a mock's ``spec``."""
+    """Whether ``thing`` is a ``unittest.mock`` mock, even one whose ``spec`` makes it pass for another class."""
     return getattr(sys.modules.get("unittest.mock"), "NonCallableMock", None) in type(thing).__mro__
 
 
 def import_stand_in(source: object, dtype: Any, what: str, *, may_be_mock: bool) -> Any:
-    """What a patched ``wp.from_dlpack`` returns for something that is no tensor.
+    """What a patched ``wp.from_dlpack`` returns for an object that is not a tensor.
 
     That must be a Warp array, unless ``may_be_mock`` says that the caller never uses its memory.
     """
-    if is_patched := wp.from_dlpack is not _WARPS_IMPORT:
+    if is_patched := wp.from_dlpack is not _ORIGINAL_FROM_DLPACK:
         result = wp.from_dlpack(source) if dtype in (None, ...) else wp.from_dlpack(source, dtype=dtype)
         if may_be_mock or type(result) is wp.array:
             return result
-    advice = f" {_GIVE_IT_MEMORY}" if is_patched or is_mock(source) else ""
+    advice = f" {_MOCK_ADVICE}" if is_patched or is_mock(source) else ""
     raise TypeError(
         f"Expected {what} as a Warp array or a DLPack tensor (torch, NumPy, CuPy), found {type(source).__name__}."
         + advice
@@ -36,9 +36,10 @@ def import_stand_in(source: object, dtype: Any, what: str, *, may_be_mock: bool)
 
 
 def mapping_in(mapped: Any) -> Any:
-    """The mapping that a test means, if ``mapped`` is a mock that a ``map()`` returned. Anything else is itself.
+    """If ``mapped`` is a mock that ``map()`` returned, the mapping that the test configured. Otherwise ``mapped``.
 
-    A test sets up either that mock or what ``with`` makes of it. Unless it has done the latter, the two become one.
+    A test configures either that mock or the result of its ``__enter__``. If it has not set that result, ``__enter__``
+    is made to return the mock itself.
     """
     if not (is_mock(mapped) and is_mock(enter := getattr(mapped, "__enter__", None))):
         return mapped
@@ -50,7 +51,8 @@ def mapping_in(mapped: Any) -> Any:
 def enter_mapping(mapped: Any) -> tuple[Any, bool]:
     """A render var's mapping, and whether ``mapped`` has to be exited as well as unmapped.
 
-    ovrtx's enters as itself. A stand-in may instead have no ``with``, or enter as something that has no ``unmap``.
+    The ``__enter__`` of an ovrtx mapping returns the mapping itself. A stand-in may have no ``__enter__``, or one that
+    returns an object without ``unmap``.
     """
     if not hasattr(mapped, "__enter__"):
         return mapped, False

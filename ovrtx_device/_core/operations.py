@@ -1,4 +1,4 @@
-"""Waiting for what ovrtx and ovstage have been asked to do."""
+"""Waits for asynchronous ovrtx and ovstage operations, and raises each failure once."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ class PendingOperation:
                 else:
                     self._operation.wait()
             except Exception as error:
-                self._error = error.with_traceback(None)  # its frames would keep a dropped binding alive
+                self._error = error.with_traceback(None)  # the traceback's frames would keep a dropped binding alive
             self._waited = True
 
     def wait(self) -> None:
-        """Block until the operation has run, and raise its failure if nobody has yet."""
+        """Block until the operation has run, and raise its failure unless that has been raised already."""
         if not self._waited:
             self.wait_without_raising()
         error, self._error = self._error, None
@@ -53,10 +53,10 @@ class PendingOperation:
             raise error
 
     def _resume_wait(self) -> None:
-        """Take up a wait that Ctrl-C cut short."""
+        """Resume a wait that Ctrl-C interrupted."""
         self._operation.wait()
 
 
 def wait_for_all(operations: Iterable[PendingOperation]) -> None:
-    """Wait for each even if some fail, then raise the first failure with the others as notes."""
+    """Wait for every operation even if some fail, then raise the first failure with the others as notes."""
     run_all([operation.wait for operation in operations])

@@ -1,4 +1,4 @@
-"""What the hand-offs know of ovrtx without importing it: two enums, a binding's type, and its calls."""
+"""The parts of ovrtx's API that the hand-offs need, without importing ovrtx: enums, settings and binding checks."""
 
 from __future__ import annotations
 
@@ -36,9 +36,9 @@ class DataAccess(enum.IntEnum):
 
 
 ECO_MODE = "omni:rtx:rt:ecoMode:enabled"
-"""On a RenderProduct. Before 0.7, ovrtx misses changes of transforms on the GPU, and stops drawing after 500 frames."""
+"""A RenderProduct setting. With it on, ovrtx before 0.7 misses GPU transform changes and freezes after 500 frames."""
 GPU_CAMERA_READS = "omni:rtx:scene:hydra:readGPUCameraTransformsFromFabricInRenderDelegate"
-"""On the scene's RenderSettings. With it on, ovrtx 0.7 mixes up tiled views and misses their moves."""
+"""A setting of the scene's RenderSettings. With it on, ovrtx 0.7 mixes up tiled views and misses camera movement."""
 
 
 def tile_grid(cameras: int) -> tuple[int, int]:
@@ -59,13 +59,13 @@ def write_options(stream: int | None) -> dict[str, Any]:
 
 
 def is_array(binding: object) -> bool | None:
-    """Whether the binding is of an array attribute; ``None`` if it does not say."""
+    """Whether the binding is of an array attribute; ``None`` if the binding does not expose that."""
     answer = getattr(binding, "is_array", None)
     return answer if isinstance(answer, bool) else None
 
 
 def declared_type(binding: object) -> tuple[Any, tuple[int, ...]] | None:
-    """The Warp scalar type and the shape of one of the binding's values; ``None`` if it does not say."""
+    """The Warp scalar type and the shape of one of the binding's values; ``None`` if it does not expose them."""
     dtype = getattr(binding, "dtype", None)
     lanes = getattr(dtype, "lanes", None)
     if dtype is None or not isinstance(lanes, int):
@@ -78,7 +78,7 @@ def declared_type(binding: object) -> tuple[Any, tuple[int, ...]] | None:
 
 
 def require_fits(binding: object, dtype: Any) -> None:
-    """Check that the binding's values can be seen as ``dtype``: whole, or as their rows or scalars."""
+    """Check that the binding's values can be viewed as ``dtype``: whole, or as their rows or scalars."""
     _require_fits(declared_type(binding), dtype)
 
 
@@ -98,7 +98,10 @@ def _require_fits(declared: tuple[Any, tuple[int, ...]] | None, dtype: Any) -> N
 
 
 def require_writable_from_warp(binding: object) -> None:
-    """ovrtx matches a vector type's lanes exactly unless the binding has a shape, and Warp always exports one lane."""
+    """Raise ``TypeError`` for a vector binding to which ovrtx would refuse to write a Warp array.
+
+    Unless the binding has a shape, ovrtx requires the same number of DLPack lanes, and Warp always exports one lane.
+    """
     lanes = getattr(getattr(binding, "dtype", None), "lanes", None)
     if isinstance(lanes, int) and lanes > 1 and getattr(binding, "shape", ()) is None and not _is_matrix(binding):
         raise TypeError(
@@ -108,7 +111,7 @@ def require_writable_from_warp(binding: object) -> None:
 
 
 def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any:
-    """Check a caller's data, which ovrtx does not, and return it as a raw binding's ``write`` takes it."""
+    """Validate a caller's data, since ovrtx does not, and return it in the form for a raw binding's ``write``."""
     listed = isinstance(data, list | tuple)
     if is_array(binding) is (not listed):
         wanted, found = ("one array", "a list") if listed else ("a list with one array for each prim", "one array")
@@ -134,7 +137,8 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
             )
         if array is item:
             require_writable_from_warp(binding)
-        if _is_matrix(binding) and tuple(shape) != expected[1]:  # elsewhere ovrtx counts components, not axes
+        # For other types, ovrtx checks only the component count.
+        if _is_matrix(binding) and tuple(shape) != expected[1]:
             items[index] = view_of(array, scalar, (length, *expected[1]))
         elif is_read_only(item):  # NumPy would refuse to export it to ovrtx
             items[index] = array
@@ -144,7 +148,7 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
 
 
 def unmap(mapping: Any, adapter: DeviceAdapter) -> wp.Stream | None:
-    """End a mapping behind the current stream, and return that stream."""
+    """Unmap after the work queued on the current stream, and return that stream."""
     stream = adapter.current_stream()
     if stream is None:
         mapping.unmap()

@@ -1,4 +1,4 @@
-"""Checking the arguments of the pose kernel, and viewing each as the table that the kernel takes."""
+"""Checks the arguments of the pose kernel, and views each as the table that the kernel takes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ovrtx_device._core.pose_kernel import TABLES, Variant, pose_kernel
 from ovrtx_device._core.warp_internals import new_pinned_integer, point_launch_at, set_owner
 
 POSES, POSITIONS, ORIENTATIONS = "the poses", "the positions", "the orientations"
-STRETCHES, SCALE_ROWS = "stretches", "scale_rows"  # which only a pose binding passes
+STRETCHES, SCALE_ROWS = "stretches", "scale_rows"  # only a PoseBinding passes these
 
 Shape = tuple[int, ...]
 
@@ -72,9 +72,9 @@ def options_for(quaternion_order: object) -> PoseOptions:
 
 
 def leading_shape(what: str, shape: Shape, dtype: Any, count: int | None = None, each: str = "") -> Shape:
-    """The axes that count the items in an array of ``dtype``, which is Warp's, or ``None`` for NumPy's numbers.
+    """The shape of the leading axes, which index the items. ``dtype`` is a Warp type, or ``None`` for a NumPy array.
 
-    If ``count`` is given, there must be that many items: one for ``each``.
+    If ``count`` is given, there must be that many items. ``each`` names what an item belongs to, for the error message.
     """
     form, inner = _FORMS[what], () if dtype is None else element(dtype)[1]
     axes = shape + inner
@@ -96,7 +96,7 @@ def leading_shape(what: str, shape: Shape, dtype: Any, count: int | None = None,
 
 
 class _Argument:
-    """One checked array. ``rows`` are three axes that count its items, and ``item`` are the axes of each."""
+    """One checked array. ``rows`` holds the three axes that index its items, and ``item`` the axes within an item."""
 
     def __init__(self, arrays: dict[str, wp.array], what: str, count: int | None = None, each: str = "") -> None:
         self.what, self.array, scalars = what, arrays[what], _FORMS[what].scalars
@@ -115,7 +115,7 @@ class _Argument:
         self.rows = [(1, 0)] * (3 - len(rows)) + rows
 
     def table(self, first: int = 0, count: int | None = None) -> _Table:
-        """Some of the columns of items that are single numbers or rows."""
+        """A table of ``count`` columns from column ``first``, for an argument whose items are scalars or vectors."""
         length, stride = self.item[0] if self.item else (1, size_of(self.scalar))
         return _Table(self, self.scalar, [*self.rows, (count or length, stride)], first * stride)
 
@@ -140,7 +140,7 @@ class _Table(NamedTuple):
 
 
 class PoseLaunch:
-    """The kernel's launch for arrays with the layouts of ``arrays``, which are named as errors name them."""
+    """A recorded launch of the pose kernel for the layouts of ``arrays``, whose keys are the names used in errors."""
 
     def __init__(self, adapter: DeviceAdapter, arrays: dict[str, wp.array], options: PoseOptions, owning: bool) -> None:
         out = _Argument(arrays, "out")

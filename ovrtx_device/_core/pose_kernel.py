@@ -1,7 +1,7 @@
-"""The one kernel from poses to matrices.
+"""The Warp kernel that converts poses to USD transform matrices.
 
-Each argument is a *table*: its first three axes count the rows in row-major order, and its last has a row's numbers.
-The first two have length 1 unless strides keep them apart.
+Each argument is a *table*: a 4D array whose first three axes index the rows in row-major order, and whose last axis
+holds a row's numbers. The first two axes have length 1 unless the strides prevent merging the three.
 """
 
 # mypy: disable-error-code="untyped-decorator, empty-body, valid-type, index, attr-defined"
@@ -92,7 +92,7 @@ def _axes(table: wp.array4d[Any], place: wp.vec3i, first: int, is_w_first: int) 
 
 @functools.cache
 def pose_kernel(variant: Variant) -> Any:
-    """Each variant is compiled at its first use, so that it pays for nothing that it does not do."""
+    """Build the kernel for ``variant``. Each variant is compiled at first use, with only the features it needs."""
     position, orientation, _, _, scale, _, origin, offset, _, _ = variant.scalars
     _, _, axis_width, _, scale_width, row_width, origin_width, offset_width, index_width, _ = variant.widths
     place = {name: _strided_place if name in variant.strided else _flat_place for name in TABLES}

@@ -1,4 +1,4 @@
-"""Checking prim paths, and taking them apart."""
+"""Validates USD prim paths, and lists their ancestors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def as_texts(paths: Iterable[str]) -> tuple[str, ...]:
         raise TypeError(f"Expected a list of prim paths, found {paths!r}. For one prim, pass [path].")
     if isinstance(paths, set | frozenset):
         raise TypeError("Expected the prim paths in the order of your data, found a set, which has none. Pass a list.")
-    return tuple(map(str, paths))  # an Sdf.Path will do
+    return tuple(map(str, paths))  # this also accepts an Sdf.Path
 
 
 def is_prim_path(text: str) -> bool:
@@ -27,9 +27,12 @@ def lineage(path: str) -> list[str]:
 
 
 def check_paths(texts: tuple[str, ...]) -> None:
-    """ovstage takes relative and property paths without a word, and its refusals do not name the path."""
+    """Raise ``ValueError`` unless the paths are distinct, absolute prim paths.
+
+    ovstage silently accepts relative and property paths, and its errors for other paths do not name the path.
+    """
     lines = "\n".join((*texts, ""))
-    if not _PLAIN_PATHS.fullmatch(lines) or lines.count("\n") != len(texts):  # the quick check knows only ASCII
+    if not _PLAIN_PATHS.fullmatch(lines) or lines.count("\n") != len(texts):  # the regex accepts only ASCII
         for index, text in enumerate(texts):
             if not is_prim_path(text):
                 raise ValueError(

@@ -1,4 +1,7 @@
-"""The values that an attribute was last given. A block starts with them, so what it leaves alone stays as it is."""
+"""Tracks the values last written to an attribute.
+
+A mapped array starts with these values, so the elements that the caller does not write stay unchanged.
+"""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -28,31 +31,31 @@ class Values(NamedTuple):
 
 
 class HostValues(NamedTuple):
-    """The same on the host, as one row of bytes for each value."""
+    """Like ``Values``, but in host memory, with one row of bytes for each value."""
 
     rows: NDArray[np.uint8]
     sizes: NDArray[np.int64] | None
     require_filled: Callable[[NDArray[Any]], None] | None = None
-    """If some values could not be read, this raises unless a block has replaced them all."""
+    """If some values could not be read, a check that raises unless the caller has overwritten them all."""
 
 
 class Published:
-    """What we know one attribute of some prims to hold. Its memory is a ring's buffer, or a copy of its own."""
+    """The known values of one attribute of some prims. They are stored in a ring's buffer or in a private copy."""
 
     def __init__(self, device: wp.Device, *, is_needed: bool = False) -> None:
         self.device = device
         self.values: Values | None = None
         self.is_stale = False
-        """Whether the attribute may have been given other values, so that it has to be read."""
+        """Whether something else may have changed the attribute, so that it has to be read again."""
         self.is_needed = is_needed
-        """Whether a block may ever start with the values, so that a write has to leave a copy."""
+        """Whether the attribute may be mapped later, in which case every write has to keep a copy of its values."""
         self.stream: wp.Stream | None = None
-        """All use of the values so far is ordered before the end of this stream."""
+        """Waiting for this stream waits for every use of the values so far."""
         self._copy: wp.array | None = None
         self._adopted: Callable[[], object] = lambda: None
 
     def follow(self, adapter: DeviceAdapter) -> None:
-        """Order the current stream behind every use of the values, before it gets work that uses them."""
+        """Make the current stream wait for every earlier use of the values. Call this before using them."""
         self.stream = adapter.current_stream_after(self.stream)
 
     def copy_to(self, adapter: DeviceAdapter, target: wp.array, rows: Rows) -> None:
@@ -69,7 +72,7 @@ class Published:
         self._keep_adopted_alive(adapter)
 
     def keep_copy(self, adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], sizes: Any = None) -> None:
-        """Remember the values that lie in these runs of device memory."""
+        """Copy ``runs``, each a device address and a byte count, into the private copy, and make that the values."""
         byte_count = runs[0][1] if len(runs) == 1 else sum(length for _, length in runs)
         if self._copy is None or self._copy.capacity < byte_count:
             keep_alive_until_done(adapter, self.stream, self._copy)
@@ -79,14 +82,14 @@ class Published:
         self.values = Values(self._copy, byte_count, sizes)
 
     def restore(self, adapter: DeviceAdapter, mapped: wp.array) -> None:
-        """Fill a raw mapping, if anything has been published yet."""
+        """Copy the values into a raw ovrtx mapping, if any have been published and the sizes match."""
         values = self.values
         if values is not None and values.byte_count == mapped.size * size_of(mapped.dtype):
             adapter.copy(mapped, 0, values.memory.ptr or 0, values.byte_count)
             self._keep_adopted_alive(adapter)
 
     def adopt(self) -> None:
-        """Note that we may be the last owner of the values' memory, so each copy from it has to keep it alive."""
+        """Note that this may be the last owner of the values' memory, so keep it alive until each copy from it ends."""
         if self.values is not None:
             self._adopted = weakref.ref(self.values.memory)
 
@@ -98,7 +101,7 @@ class Published:
         self.is_stale = host.require_filled is not None
 
     def download(self, adapter: DeviceAdapter, value_size: int) -> HostValues | None:
-        """Blocks until the values are there."""
+        """Copy the values to the host. Blocks until the work that writes them is done."""
         if (values := self.values) is None:
             return None
         adapter.wait_for_stream(self.stream)
@@ -125,11 +128,11 @@ _by_binding: dict[int, tuple[object, Published]] = {}
 
 
 def published_through(binding: object, adapter: DeviceAdapter) -> Published | None:
-    """What an ovrtx binding was given, by a block, a write or a ``BufferedBinding``. It dies with the binding."""
+    """The values last written to an ovrtx binding, directly or by a ``BufferedBinding``. Freed with the binding."""
     key = id(binding)
     if (found := _by_binding.get(key)) is not None and found[1].device is adapter.memory:
         return found[1]
-    if not type(binding).__weakrefoffset__:  # a test's SimpleNamespace
+    if not type(binding).__weakrefoffset__:  # no weak references, as with a test's SimpleNamespace
         return None
     published = Published(adapter.memory, is_needed=True)  # an ovrtx binding cannot be read
     _by_binding[key] = weakref.ref(binding, functools.partial(_by_binding.pop, key)), published

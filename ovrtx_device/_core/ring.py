@@ -1,4 +1,4 @@
-"""The one ring of kept buffers. ovrtx and ovstage differ only in how they are told about a buffer."""
+"""The ring of reusable buffers behind ovrtx and ovstage bindings. A ``Consumer`` submits them to either library."""
 
 from __future__ import annotations
 
@@ -46,12 +46,14 @@ class Ring:
         self._lock = lock or threading.RLock()
         self._slots = [Slot(stream) for _ in range(count)]
         self._turn = 0
-        self._callers = Slot(None)  # the last write of a caller's own arrays
+        self._in_place_slot = Slot(None)  # the last write of a caller's own arrays
         self._is_discarded = self._is_closed = self.is_freed = False
-        clean_up = functools.partial(drain, adapter, [*self._slots, self._callers], consumer.published)
+        clean_up = functools.partial(drain, adapter, [*self._slots, self._in_place_slot], consumer.published)
         self._cancel_clean_up = clean_up_when_dropped(self, adapter, clean_up, self._lock)
         run_postponed_clean_ups(adapter)
-        for slot in self._slots:  # last, so that running out of memory half way frees nothing that is being zeroed
+        # Allocate after registering the clean-up, so that an out-of-memory error frees no buffer that is still being
+        # zeroed.
+        for slot in self._slots:
             slot.memory = wp.zeros(rows.total, rows.dtype, adapter.memory)
         register_operation_owner(adapter, self)
         consumer.published.is_needed |= count > 0
@@ -60,12 +62,12 @@ class Ring:
         return f"{self.consumer} on {self.rows.count} prims, on {self.adapter.device}"
 
     def fill(self, adapter: DeviceAdapter, dtype: Any, torch_stream: wp.Stream | None) -> Iterator[wp.array]:
-        """A ``with`` block's generator. It yields the current values, and submits them unless the block raises."""
-        is_mine = False
+        """The generator of a mapping block. It yields the current values, and submits them unless the block raises."""
+        mapped_here = False
         try:
             with self._lock:
                 slot, array = self._next_buffer(adapter, dtype, torch_stream)
-                self.is_mapped = is_mine = True
+                self.is_mapped = mapped_here = True
                 self._is_discarded = False
                 require_filled = self._copy_current_values(slot)
                 join_torch(self.adapter, torch_stream)
@@ -75,7 +77,7 @@ class Ring:
                 clean_up_after(error, lambda: self._end_fill(slot, torch_stream))
                 raise
             with self._lock:
-                self.is_mapped = is_mine = False
+                self.is_mapped = mapped_here = False
                 self._end_fill(slot, torch_stream)
                 self._require_free(adapter)
                 if not self._is_discarded:
@@ -84,7 +86,7 @@ class Ring:
                         require_filled(slot.arrays[None].numpy())
                     self._publish(slot)
         finally:
-            if is_mine:
+            if mapped_here:
                 self.is_mapped = False
 
     def discard(self) -> None:
@@ -110,11 +112,11 @@ class Ring:
             self.rows = rows
 
     def write_in_place(self, data: Any, adapter: DeviceAdapter, stream: wp.Stream | None) -> None:
-        """Submit a caller's own arrays where they lie, and wait, because the caller is free to refill them next."""
+        """Submit a caller's own arrays directly, and wait, because the caller may overwrite them afterwards."""
         with self._lock:
             self._require_free(adapter)
             arrays, location = self.rows.locate(data, adapter)
-            slot, published = self._callers, self.consumer.published
+            slot, published = self._in_place_slot, self.consumer.published
             runs = self.rows.runs(location) if published.is_needed else []
             slot.reclaim()
             torch_stream = wait_for_torch(self.adapter, for_fence=not self._slots)
@@ -128,7 +130,7 @@ class Ring:
                         published.keep_copy(self.adapter, runs, self.rows.sizes)
             finally:
                 if slot.operation is not None:
-                    slot.operation.wait_without_raising()  # after Ctrl-C too, the arrays are the caller's again
+                    slot.operation.wait_without_raising()  # even after Ctrl-C, the caller may reuse the arrays
                 keep_alive_until_done(self.adapter, stream, (arrays, slot.operation))
                 slot.memory = None
                 make_torch_wait(self.adapter, torch_stream)
@@ -152,14 +154,14 @@ class Ring:
             self._publish(self._fill_next(fill, sources))
 
     def pending_operations(self) -> list[PendingOperation]:
-        return [slot.operation for slot in (*self._slots, self._callers) if slot.operation is not None]
+        return [slot.operation for slot in (*self._slots, self._in_place_slot) if slot.operation is not None]
 
     def close(self) -> None:
         with self._lock:
             if not self.is_freed:
                 self.adapter.begin_hand_off()
                 self._is_closed = True
-                drain(self.adapter, [*self._slots, self._callers], self.consumer.published, then=self._free)
+                drain(self.adapter, [*self._slots, self._in_place_slot], self.consumer.published, then=self._free)
 
     def free_if_idle(self) -> None:
         """Close a ring that nobody can write to any more, unless that would mean waiting for the GPU or a write."""
@@ -168,16 +170,16 @@ class Ring:
                 self._is_closed = True
                 for slot in self._slots:
                     keep_alive_until_done(self.adapter, slot.stream, (slot.memory, slot.sources, self.consumer))
-                for slot in (*self._slots, self._callers):
-                    slot.operation = None  # the consumer raises its failure
+                for slot in (*self._slots, self._in_place_slot):
+                    slot.operation = None  # the consumer reports any failure of the operation
                 self._free()
 
     def _free(self) -> None:
-        if not self.pending_operations():  # otherwise Ctrl-C cut a wait short, and the next close takes it up
+        if not self.pending_operations():  # otherwise Ctrl-C interrupted a wait, which the next close resumes
             self._cancel_clean_up()
             for slot in self._slots:
                 self._forget_arrays(slot)
-            self._slots, self._callers, self.is_freed = [], Slot(None), True
+            self._slots, self._in_place_slot, self.is_freed = [], Slot(None), True
             run_all([self.consumer.release, functools.partial(run_postponed_clean_ups, self.adapter)])
 
     def _require_open(self) -> None:
@@ -208,14 +210,17 @@ class Ring:
         published = self.consumer.published
         if published.stream is not slot.stream:
             published.follow(self.adapter)
-        if (values := published.values) is not None and values.memory is slot.memory:  # as in a ring of one
+        # The buffer still holds the published values, as with slots=1.
+        if (values := published.values) is not None and values.memory is slot.memory:
             published.keep_copy(self.adapter, [(slot.memory.ptr or 0, values.byte_count)], values.sizes)
         if torch_stream is not None and not torch_stream.cuda_stream:
-            self.consumer.catch_up()  # it copies on the default stream, which is about to wait for all of our work
+            # The consumer copies on the default stream. That is also torch's stream here, so it is about to wait for
+            # all the work on Warp's stream.
+            self.consumer.catch_up()
         return slot, slot.arrays[dtype] if dtype in slot.arrays else self._new_array(slot, dtype)
 
     def _copy_current_values(self, slot: Slot) -> Callable[[Any], None] | None:
-        """Returns the check to make at the end of the block, if some of the values are not known."""
+        """Copy the published values into ``slot``. If some are unknown, return a check to run when the block ends."""
         published = self.consumer.published
         host = self.consumer.read(self.rows) if published.is_stale else None
         if host is not None:
@@ -224,7 +229,7 @@ class Ring:
         return None if host is None else host.require_filled
 
     def _fill_next(self, fill: Callable[[wp.array], object], sources: list[Any] | None = None) -> Slot:
-        """A ``with`` block for our own code, which neither changes the stream nor begins a capture."""
+        """Call ``fill`` on the next buffer, and return its slot. ``fill`` must not change stream or begin a capture."""
         slot, array = self._next_buffer(self.adapter, None, unordered_torch_stream(self.adapter))
         if sources and (len(sources) != len(slot.sources) or not all(map(operator.is_, sources, slot.sources))):
             keep_alive_until_done(self.adapter, slot.stream, slot.sources)
@@ -266,11 +271,11 @@ class Ring:
             self.adapter.begin_hand_off()
             slot.stream = self.consumer.published.stream = self.adapter.current_stream_after(slot.stream)
             rejoin_torch(self.adapter, torch_stream, for_fence=not self.consumer.waits_for_events)
-            if self._is_closed:  # inside the block, so the buffer is freed as soon as the caller drops it
+            if self._is_closed:  # closed inside the block, so the buffer is freed as soon as the caller drops it
                 self.adapter.wait_for_stream(slot.stream)
 
     def _hand_over(self, slot: Slot, location: Location, kept: Slot | None) -> PendingOperation | None:
-        """Submit the values at ``location``. ``kept`` is the buffer of ours that holds them too, if there is one."""
+        """Submit the values at ``location``. ``kept`` is the ring's slot that also holds them, if there is one."""
         if not self.rows.count:
             return None
         values = None if kept is None else Values(kept.memory, self.rows.byte_count, self.rows.sizes)
@@ -279,7 +284,8 @@ class Ring:
         try:
             return self._submit(slot)
         except (KeyboardInterrupt, SystemExit) as error:
-            # The write may be queued with its operation lost. A repeat runs after it, and can be waited for.
+            # The write may have been queued although its operation was never stored. Submit it again: the second write
+            # runs after the first, and can be waited for.
             if slot.operation is None:
                 clean_up_after(error, lambda: self._submit(slot).wait())
             raise

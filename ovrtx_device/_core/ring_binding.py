@@ -1,4 +1,4 @@
-"""What ``BufferedBinding`` and ``StageBinding`` have in common."""
+"""The base class of ``BufferedBinding`` and ``StageBinding``."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from ovrtx_device.typing import _Sizes
 
 
 class RingBinding:
-    """A binding that owns a ring of kept buffers. A context manager that closes it."""
+    """A binding that owns a ring of reusable buffers. As a context manager, it closes itself on exit."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
 
     def discard(self) -> None:
-        """Inside this binding's ``with map_attribute_for_warp_writes(...)`` block: publish nothing when it ends.
+        """Make this binding's open ``map_attribute_for_warp_writes`` block publish nothing when it ends.
 
         The scene keeps the values that it had. Does not block.
 
@@ -28,11 +28,11 @@ class RingBinding:
         self._ring.discard()
 
     def resize(self, sizes: _Sizes) -> None:
-        """Give each prim's array a new length, from the next write on. The prims stay, and nothing is published.
+        """Give each prim's array a new length, from the next write on. Keeps the prims, and publishes nothing.
 
         The next block starts with as many of each prim's published values as fit, followed by zeros. A buffer that is
-        too short grows when it is next mapped, on the stream that is current then. None shrinks. Blocks only to read
-        ``sizes`` if they are on the GPU.
+        too short grows when it is next mapped, on the stream that is current then. Buffers never shrink. Blocks only to
+        read ``sizes`` if they are on the GPU.
 
         Raises:
             TypeError: The attribute is not an array attribute, or ``sizes`` is a set.
@@ -43,12 +43,13 @@ class RingBinding:
         self._ring.resize(sizes)
 
     def close(self) -> None:
-        """Block until the consumer is done with every buffer, then free them. Can be repeated.
+        """Block until ovrtx or ovstage is done with every buffer, then free them. Safe to call more than once.
 
-        A ``BufferedBinding`` leaves the one that was last published with its ovrtx binding, for later blocks.
+        A ``BufferedBinding`` keeps the last published buffer alive for as long as its ovrtx binding lives, so that
+        later mappings of that binding start with its values.
 
         Raises:
-            RuntimeError: A write failed and nothing has reported it yet. Everything is released all the same.
+            RuntimeError: A write failed and nothing has reported it yet. The buffers are still freed.
         """
         self._ring.close()
 
@@ -63,7 +64,7 @@ class RingBinding:
 
 
 def ring_of(binding: RingBinding) -> Ring:
-    """For the hand-offs, so that the ring need not be part of a binding's public face."""
+    """The ring of ``binding``. This is a function so that the ring is not a public attribute of the binding."""
     if is_mock(binding):
         raise TypeError(
             f"A mock with the spec of a {binding.__class__.__name__} has no buffers to write to. Use a MagicMock with "

@@ -1,4 +1,4 @@
-"""How many values each prim of a binding has, and where some data with that shape lies."""
+"""Describes how many values each prim of a binding has, and checks and locates data with that layout."""
 
 from __future__ import annotations
 
@@ -25,7 +25,8 @@ Location = int | NDArray[np.int64]
 class Rows:
     """``count`` prims with one value of ``dtype`` each, or with ``sizes[i]`` values for an array attribute.
 
-    It never changes: new sizes are a new object, so comparing by identity tells whether a description still holds.
+    Instances are immutable and a resize makes a new one, so an identity check shows whether a cached description of a
+    buffer is still valid.
     """
 
     def __init__(self, dtype: Any, count: int | None, sizes: _Sizes | None) -> None:
@@ -45,7 +46,7 @@ class Rows:
 
     @functools.cached_property
     def offsets(self) -> NDArray[np.int64]:
-        """For an array attribute, the bytes before each prim's values when they lie back to back."""
+        """For an array attribute, the byte offset of each prim's values when they lie back to back."""
         assert self.sizes is not None
         return (np.cumsum(self.sizes) - self.sizes) * size_of(self.dtype)
 

@@ -1,4 +1,4 @@
-"""One buffer of a ring, and the consumer that it is handed to."""
+"""``Slot``, which holds one buffer of a ring, and ``Consumer``, the interface that submits it to ovrtx or ovstage."""
 
 from __future__ import annotations
 
@@ -17,53 +17,53 @@ from ovrtx_device._core.rows import Location, Rows
 
 
 class Consumer(Protocol):
-    """Where a ring's buffers go: one attribute of some prims, in ovrtx or in ovstage."""
+    """The destination of a ring's writes: one attribute of some prims, in ovrtx or in ovstage."""
 
     waits_for_events: bool
-    """Whether to fence a buffer with an event. A stream may have later work on it by the time that the write runs."""
+    """Whether to fence with an event instead of a stream, which may have more work by the time the write runs."""
 
     published: Published
-    """What the attribute holds. The ring keeps it up to date with its own writes."""
+    """The attribute's known values. The ring updates them at each of its writes."""
 
     def read(self, rows: Rows) -> HostValues | None:
-        """What the attribute holds, when ``published`` is stale. May block."""
+        """Read the attribute's values. Called when ``published`` is stale. May block."""
 
     def catch_up(self) -> None:
-        """Do now any waiting for earlier writes that the next ``submit`` would do."""
+        """Wait now for the earlier writes that the next ``submit`` would otherwise wait for."""
 
     def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
-        """What ``submit`` takes for this memory. ``previous`` is ``None``, or an earlier result to reuse."""
+        """Describe this memory for ``submit``. ``previous`` is ``None``, or an earlier result to reuse."""
 
     def submit(self, description: Any, stream: int | None, event: int | None) -> PendingOperation:
-        """Start a write behind a stream or an event. On the CPU there is neither."""
+        """Start a write that waits for a stream or an event. On the CPU there is neither."""
 
     def release(self) -> None:
-        """Give back whatever the consumer owns. Every write has finished."""
+        """Free the consumer's resources. Called after every write has finished."""
 
 
 @dataclasses.dataclass
 class Slot:
-    stream: wp.Stream | None  # all use of the memory so far is ordered before the end of this stream
+    stream: wp.Stream | None  # waiting for this stream waits for every use of the memory so far
     memory: Any = None  # our buffer, or a caller's arrays while they are being written
     arrays: dict[Any, wp.array] = dataclasses.field(default_factory=dict)  # what a block yields, by dtype
-    sources: list[Any] = dataclasses.field(default_factory=list)  # what our own last fill of the buffer read
+    sources: list[Any] = dataclasses.field(default_factory=list)  # the inputs of the library's last fill
     event: wp.Event | None = None
     description: Any = None
     described: tuple[Rows, Location] | None = None
     operation: PendingOperation | None = None
 
     def describe(self, consumer: Consumer, rows: Rows, location: Location) -> None:
-        """Make ``description`` fit this memory, unless it does already."""
+        """Update ``description`` for this memory, unless it is up to date."""
         if self.described is not None and self.described[0] is rows and type(self.described[1]) is type(location):
             is_same = self.described[1] == location
             if is_same if isinstance(location, int) else np.all(is_same):
                 return
-        self.described = None  # until the description, which may be changed in place, is whole again
+        self.described = None  # invalid until describe returns, since it may edit the description in place
         self.description = consumer.describe(rows, location, self.description)
         self.described = (rows, location)
 
     def reclaim(self) -> None:
-        """Wait until the consumer has taken the last write, and raise if that failed."""
+        """Wait for the operation of the last write, and raise if that failed."""
         if (operation := self.operation) is not None:
             operation.wait_without_raising()
             self.operation = None

@@ -1,6 +1,7 @@
-"""Program order with torch, which has a current stream of its own. Nothing here imports torch.
+"""Orders Warp's current stream with torch's, so that their work runs in program order. Never imports torch.
 
-A call joins torch's stream whichever arrays it is given, since a Warp array does not show that torch has a view of it.
+Every call is ordered with torch's stream, even if it is given only Warp arrays, because a Warp array does not show
+whether torch has a view of it.
 """
 
 from __future__ import annotations
@@ -28,26 +29,27 @@ def current_handle(ordinal: int) -> int | None:
 
 
 def stream_for(adapter: DeviceAdapter, handle: int) -> wp.Stream:
-    """One of torch's streams as Warp's. It is never dropped: collecting a wrapper makes Warp forget the stream."""
+    """Wrap a torch stream as a ``wp.Stream``, cached forever: freeing a wrapper unregisters the stream from Warp."""
     if handle not in adapter.torch_streams:
         adapter.torch_streams[handle] = wp.Stream(adapter.device, cuda_stream=handle)
     return adapter.torch_streams[handle]
 
 
 def unordered_torch_stream(adapter: DeviceAdapter, *, for_fence: bool = False) -> wp.Stream | None:
-    """Torch's current stream, unless CUDA runs it in program order with Warp's already.
+    """Torch's current stream, or ``None`` if it needs no explicit ordering with Warp's.
 
-    A blocking stream waits for the default stream only when it is given new work. Pass ``for_fence`` if its handle is
-    about to be used as a fence with no such work: an event is then recorded on it.
+    A blocking stream waits for the default stream only when it is given new work. Pass ``for_fence`` if the handle of
+    Warp's stream is about to be used as a fence without new work. An event is then recorded on that stream, which makes
+    it wait.
     """
     if not adapter.has_real_streams or (handle := current_handle(adapter.device.ordinal)) is None:
         return None
-    ours = adapter.device.stream
-    if handle == (ours.cuda_stream or 0) or has_open_capture(adapter.device):
+    warp_stream = adapter.device.stream
+    if handle == (warp_stream.cuda_stream or 0) or has_open_capture(adapter.device):
         return None
-    if handle == 0 and ours.is_blocking:
+    if handle == 0 and warp_stream.is_blocking:
         if for_fence:
-            ours.record_event(ours.cached_event)
+            warp_stream.record_event(warp_stream.cached_event)
         return None
     return stream_for(adapter, handle)
 
@@ -55,50 +57,50 @@ def unordered_torch_stream(adapter: DeviceAdapter, *, for_fence: bool = False) -
 def begin_ordered_call(adapter: DeviceAdapter) -> tuple[wp.Stream | None, wp.Stream | None]:
     """Check that a hand-off may happen now. Returns Warp's current stream, and torch's if it has to be joined."""
     stream = adapter.begin_hand_off()
-    if (theirs := unordered_torch_stream(adapter)) is not None:
-        require_no_capture(adapter, theirs)
+    if (torch_stream := unordered_torch_stream(adapter)) is not None:
+        require_no_capture(adapter, torch_stream)
     adapter.raise_bad_index()
-    return stream, theirs
+    return stream, torch_stream
 
 
-def require_no_capture(adapter: DeviceAdapter, theirs: wp.Stream) -> None:
-    """Waiting for a stream that torch is capturing would draw Warp's stream into that capture."""
-    if theirs.cuda_stream and theirs.is_capturing:
+def require_no_capture(adapter: DeviceAdapter, torch_stream: wp.Stream) -> None:
+    """Raise if torch is capturing on its stream, because waiting for it would add Warp's stream to the capture."""
+    if torch_stream.cuda_stream and torch_stream.is_capturing:
         adapter.refuse_during_capture()
 
 
 def wait_for_torch(adapter: DeviceAdapter, *, for_fence: bool = False) -> wp.Stream | None:
-    """Order Warp's current stream behind torch's. Give the result to ``make_torch_wait`` once the work is queued."""
-    theirs = unordered_torch_stream(adapter, for_fence=for_fence)
-    if theirs is not None:
-        adapter.make_wait(adapter.device.stream, theirs)
-    return theirs
+    """Make Warp's current stream wait for torch's. Pass the result to ``make_torch_wait`` after queueing the work."""
+    torch_stream = unordered_torch_stream(adapter, for_fence=for_fence)
+    if torch_stream is not None:
+        adapter.make_wait(adapter.device.stream, torch_stream)
+    return torch_stream
 
 
-def make_torch_wait(adapter: DeviceAdapter, theirs: wp.Stream | None) -> None:
-    if theirs is not None:
-        adapter.make_wait(theirs, adapter.device.stream)
+def make_torch_wait(adapter: DeviceAdapter, torch_stream: wp.Stream | None) -> None:
+    if torch_stream is not None:
+        adapter.make_wait(torch_stream, adapter.device.stream)
 
 
-def join_torch(adapter: DeviceAdapter, theirs: wp.Stream | None) -> None:
-    """At the start of a block: order Warp's current stream and torch's both ways."""
-    if theirs is not None:
-        ours = adapter.device.stream
-        adapter.make_wait(theirs, ours)
-        adapter.make_wait(ours, theirs)
+def join_torch(adapter: DeviceAdapter, torch_stream: wp.Stream | None) -> None:
+    """At the start of a block: make Warp's current stream and torch's wait for each other."""
+    if torch_stream is not None:
+        warp_stream = adapter.device.stream
+        adapter.make_wait(torch_stream, warp_stream)
+        adapter.make_wait(warp_stream, torch_stream)
 
 
 def rejoin_torch(adapter: DeviceAdapter, entered: wp.Stream | None, *, for_fence: bool) -> None:
-    """At the end of a block: likewise, and also with the stream that torch had at its start."""
-    theirs = unordered_torch_stream(adapter, for_fence=for_fence)
-    if entered is not None and entered is not theirs and not has_open_capture(adapter.device):
+    """At the end of a block: ``join_torch`` with torch's current stream, and with the one from the block's start."""
+    torch_stream = unordered_torch_stream(adapter, for_fence=for_fence)
+    if entered is not None and entered is not torch_stream and not has_open_capture(adapter.device):
         join_torch(adapter, entered)
-    if theirs is not None:
-        join_torch(adapter, theirs)
+    if torch_stream is not None:
+        join_torch(adapter, torch_stream)
 
 
 def torch_on_warps_stream(adapter: DeviceAdapter) -> contextlib.AbstractContextManager[Any]:
-    """A scope for code that mixes torch's operators with Warp's launches. The caller joins the streams around it."""
+    """A scope in which torch uses Warp's current stream. The caller orders the two streams before and after it."""
     if unordered_torch_stream(adapter) is None:
         return contextlib.nullcontext()
     cuda, ordinal, handle = sys.modules["torch"].cuda, adapter.device.ordinal, adapter.device.stream.cuda_stream
@@ -110,7 +112,7 @@ def is_tensor(value: object) -> bool:
 
 
 def note_write(adapter: DeviceAdapter, written: Any) -> None:
-    """If this is a torch tensor or a Warp view of one, raise its version, so that autograd refuses its old values."""
+    """If ``written`` is a torch tensor or a Warp view of one, increment its version so that autograd sees the write."""
     while isinstance(written, wp.array):
         written = owner_of(written) if (tensor := tensor_of(written)) is None else tensor
     if written is not None and is_tensor(written) and not written.is_inference():
@@ -120,7 +122,7 @@ def note_write(adapter: DeviceAdapter, written: Any) -> None:
 
 
 def to_numpy(array: wp.array) -> Any:
-    """The values of a caller's array on the host. Blocks until Warp's and torch's current streams have got there."""
+    """Copy a caller's array to the host. Blocks until the work on Warp's and torch's current streams is done."""
     numpy_type(scalar_type_of(array.dtype) or array.dtype)  # raises for a type that NumPy lacks
     wait_for_torch(adapter := adapt(array.device))
     adapter.wait_for_stream(adapter.current_stream())

@@ -1,4 +1,4 @@
-"""Every use of something that Warp does not document. Each has a test that fails by name when a new Warp breaks it."""
+"""Wraps every undocumented Warp feature that the library uses. Each has its own test, in case a new Warp breaks it."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def tensor_of(array: wp.array) -> object:
 
 
 def new_pinned_integer(device: wp.Device) -> ctypes.c_int64:
-    """A zero in host memory that kernels on ``device`` can write. It may be made during a capture."""
+    """An int64 of 0 in pinned host memory that kernels on ``device`` can write. Safe to call during a capture."""
     if not device.is_cuda:
         return ctypes.c_int64()
     exchange_mode, relaxed = device.runtime.core.wp_cuda_thread_exchange_capture_mode, 2
@@ -63,12 +63,12 @@ def new_pinned_integer(device: wp.Device) -> ctypes.c_int64:
 def end_open_captures(device: wp.Device) -> None:
     """End every capture that Warp has begun on ``device``, and drop its graph."""
     for stream in list(device.captures) if device.is_cuda else [None] * bool(device.is_capturing):
-        with contextlib.suppress(RuntimeError):  # the capture was spoiled, and has ended all the same
+        with contextlib.suppress(RuntimeError):  # the capture was invalidated, but has still ended
             wp.capture_end(device, stream)
 
 
 def copy_at(template: wp.array, address: int, owner: object) -> wp.array:
-    """An array like ``template`` at another address. ``template`` was made from a pointer, and has never been used.
+    """An array like ``template`` at another address. ``template`` must be made from a pointer, and never used.
 
     This takes about a quarter of the time of ``wp.array(ptr=...)``, which would add a third to a raw mapping's cost.
     """
@@ -78,7 +78,7 @@ def copy_at(template: wp.array, address: int, owner: object) -> wp.array:
 
 
 def copy_bytes(target: wp.array, offset: int, source: int, count: int) -> None:
-    """Copy from an address on the device of ``target``, on its current stream, without the Python of ``wp.copy``."""
+    """Copy from an address on the device of ``target``, on its current stream, with less overhead than ``wp.copy``."""
     device = target.device
     if not count:
         return
@@ -91,7 +91,7 @@ def copy_bytes(target: wp.array, offset: int, source: int, count: int) -> None:
 
 
 def point_launch_at(launch: wp.Launch, index: int, address: int) -> None:
-    """Move the array that is argument ``index`` of a recorded launch. That array must not be used for anything else."""
+    """Set the address of array argument ``index`` of a recorded launch. That array must not be used elsewhere."""
     launch.params[index + 1].data = address  # the launch's bounds come first
 
 

@@ -1,1 +1,1 @@
-"""Cutting a tiled render into one image for each camera."""
+"""Splits a tiled render into one image for each camera."""

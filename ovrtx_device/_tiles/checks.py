@@ -1,4 +1,4 @@
-"""What ``split_tiles`` asks of its arguments."""
+"""Validates the arguments of ``split_tiles``."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ def with_channels_last(view: View, axes: int, wanted: str, channels_first: bool 
 
 
 def converts(source: Any, target: Any, has_arithmetic: bool) -> bool:
-    """Whether values of the scalar type ``source`` are computed into ``target``, rather than keeping their bits."""
+    """Whether going from scalar type ``source`` to ``target`` is a conversion, rather than a copy of the bits."""
     if has_arithmetic:
         if target not in _LARGEST:
             raise TypeError(
@@ -109,12 +109,12 @@ def require_grid(source: View, target: View, columns: int) -> None:
 
 
 def require_all_rows_read(source: View, target: View, columns: int) -> None:
-    """A renderer makes no row of tiles that no camera uses, so such a row suggests that ``out`` has the wrong shape."""
+    """Raise if a row of tiles would go unread. A renderer makes no unused row, so ``out`` is probably misshapen."""
     cameras, height, width, _ = target.shape
     read, rows = -(-cameras // columns), source.shape[0] // height
     if read != rows:
         raise ValueError(
             f"split_tiles would read only {read} of {rows} rows of tiles: {cameras} cameras of {height} by {width} do "
             f"not fill a tiled image of {source.shape[0]} by {source.shape[1]}. "
-            f"Check out's shape. If this is meant, pass columns={columns}."
+            f"Check out's shape. If this is intended, pass columns={columns}."
         )

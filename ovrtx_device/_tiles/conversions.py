@@ -1,4 +1,4 @@
-"""The kernels of ``split_tiles`` that convert values or move channels apart.
+"""The kernels of ``split_tiles`` that convert values or rearrange channels.
 
 There are too many pairs of formats to compile them all, so each kernel is made at first use, in a module of its own.
 """
@@ -15,13 +15,13 @@ from ovrtx_device._core.arrays import size_of
 from ovrtx_device._tiles.kernels import row_of
 
 GROUP = 4  # pixels that are moved together
-ROWS_BY_VALUE = 8  # for each thread of `by_value`
-MOST_CHANNELS = 4  # in one launch
+ROWS_BY_VALUE = 8  # rows that each thread of `by_value` handles
+MOST_CHANNELS = 4  # the most channels that one launch converts
 
 # With no fused multiply-add, every device rounds as NumPy and torch do.
 _kernel = functools.partial(wp.kernel, module="unique", module_options={"enable_backward": False, "fuse_fp": False})
 
-# Warp's vectors are aligned to their scalars, so by itself it would load and store them one scalar at a time.
+# Warp's vectors are aligned to their scalars, so Warp's own code would load and store them one scalar at a time.
 _WORDS = "struct alignas({alignment}) Words {{ unsigned word[{size} / 4]; }};"
 _LOAD = """
 auto values = wp::index(image, y, x);
@@ -53,7 +53,7 @@ class Arithmetic:
 
 
 class Conversion(NamedTuple):
-    """Into floats, values are computed in float32. Into integers, they are widened, or only moved as bits."""
+    """The scalar types read and written. Floats are computed in float32; integers are widened or copied as bits."""
 
     read: Any
     written: Any
@@ -61,7 +61,7 @@ class Conversion(NamedTuple):
 
 
 def alignment_of(dtype: Any) -> int:
-    """What the address and the strides of an array of these vectors must be a multiple of."""
+    """The alignment in bytes that the address and the strides of an array of ``dtype`` vectors must have."""
     return math.gcd(16, size_of(dtype))
 
 
@@ -72,7 +72,10 @@ def rows_by_group(conversion: Conversion, channels: int, kept: int) -> int:
 
 @functools.cache
 def by_group(conversion: Conversion, channels: int, kept: int, planar: bool) -> Any:
-    """A thread loads a group of packed pixels, and stores ``kept`` channels together, or if ``planar`` each apart."""
+    """Build a kernel whose threads each load ``GROUP`` packed pixels at once, and store their first ``kept`` channels.
+
+    The channels are stored interleaved, or in separate planes if ``planar``.
+    """
     planes, together = (kept, 1) if planar else (1, kept)
     count, rows = GROUP * together, rows_by_group(conversion, channels, kept)
     loaded, stored = wp.types.vector(GROUP * channels, conversion.read), wp.types.vector(count, conversion.written)
@@ -100,7 +103,7 @@ def by_group(conversion: Conversion, channels: int, kept: int, planar: bool) -> 
 
 @functools.cache
 def by_value(conversion: Conversion, count: int, kept: int, threads: int) -> Any:
-    """A thread loads ``count`` values one by one, at any strides, and stores them together.
+    """Build a kernel whose threads each load ``count`` values one by one, at any strides, and store them together.
 
     The last axis of ``out`` has the ``kept`` stores that make up ``count`` pixels. ``threads`` is 1 if one thread makes
     them all, or ``kept`` if each has its own.
@@ -143,7 +146,7 @@ def _storer(stored: Any) -> Any:
 
 @wp.func
 def _pick(values: wp.vec4, index: int) -> float:
-    """``values[index]``, which written like that would go through a GPU's slow local memory."""
+    """Return ``values[index]`` without dynamic indexing, which would use the GPU's slow local memory."""
     return wp.where(index < 2, wp.where(index == 0, values[0], values[1]), wp.where(index == 2, values[2], values[3]))
 
 

@@ -1,4 +1,4 @@
-"""The kernels of ``split_tiles`` that only copy. A thread copies one x in a band: a few of a tile's rows."""
+"""The kernels of ``split_tiles`` that only copy. Each thread copies one x position in a few rows of a tile."""
 
 # mypy: disable-error-code="untyped-decorator, empty-body"
 
@@ -8,9 +8,9 @@ import warp as wp
 
 wp.set_module_options({"enable_backward": False})
 
-_ROWS = 4  # for each thread: working out where a thread is costs more than moving its 16 bytes
+_ROWS = 4  # rows per thread: computing a thread's position costs more than moving 16 bytes
 
-# Warp's vectors are aligned to their scalars, so by itself it would move a vec4ui as four separate words.
+# Warp's vectors are aligned to their scalars, so Warp's own code would move a vec4ui as four separate words.
 _LOAD = """
 const auto* from = &wp::index(image, y, x);
 #if defined(__CUDA_ARCH__)

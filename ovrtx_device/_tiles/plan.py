@@ -1,4 +1,4 @@
-"""Choosing the kernels for a split from the layout of its arrays, whatever their addresses."""
+"""Chooses the kernel launches for ``split_tiles`` from the layouts and alignment of its arrays."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from ovrtx_device._tiles.conversions import GROUP, MOST_CHANNELS, Arithmetic, Co
 from ovrtx_device._tiles.kernels import threads_for
 from ovrtx_device._tiles.views import INT32_LIMIT, Part, View, within_32_bits
 
-# With these a value stays as it is. An offset of +0.0 would turn -0.0 into +0.0.
+# These defaults leave a value unchanged. An offset of +0.0 would turn -0.0 into +0.0.
 _NEUTRAL = {"scale": 1.0, "offset": -0.0, "background": 0.0}
 
 
@@ -119,7 +119,7 @@ def _in_groups(part: Part, conversion: Conversion, how: Any, alignment: int) -> 
     planar = not target.has_packed_rows()
     if width % GROUP or kept > MOST_CHANNELS or (planar and target.strides[2] != size):
         return None
-    # Over 16 bytes take several stores. If one thread made them all, each store of a warp would be full of gaps.
+    # More than 16 bytes need several stores. If one thread made them all, a warp's stores would not be coalesced.
     is_shared = not planar and GROUP * kept * size > 16
     stores = kept if planar or is_shared else 1
     stored = wp.types.vector(GROUP * kept // stores, target.dtype)

@@ -1,4 +1,4 @@
-"""Cutting a tiled render into one image for each camera."""
+"""``split_tiles``, which splits a tiled render into one image for each camera."""
 
 from __future__ import annotations
 
@@ -35,22 +35,24 @@ def split_tiles(
 ) -> None:
     """Copy each tile of ``(rows * H, columns * W, C)`` into ``(cameras, H, W, C')``, left to right and top down.
 
-    Runs on the device that both are on, on its current stream, in program order with torch, and does not block. Keep
-    an array that is not torch's alive until it is done.
+    Both arrays must be on one device. The work is queued on its current stream, in program order with torch's, and does
+    not block. Keep every array other than a torch tensor alive until the work is done.
 
     With ``scale``, ``offset`` or ``background``, the same pass computes ``value * scale + offset`` in float32, and
     ``out`` holds float32, float16 or bfloat16. Each of the three is one number, or one for each channel of ``out``.
 
     Args:
         tiled: A Warp array or DLPack tensor. Its channels may be a vector dtype, or be left out if there is one.
-        out: Likewise, and it may be strided, such as a slice of a frame stack. It gets the first ``C'`` channels.
-            With no arithmetic it has the scalars of ``tiled``, or a wider integer type that holds every value, or
-            float32 for 16-bit floats. An integer may also change its sign alone, keeping its bits.
+        out: A Warp array or DLPack tensor, with the same options for its channels. It may be strided, such as a slice
+            of a frame stack. It gets the first ``C'`` channels. With no arithmetic it has the scalars of ``tiled``, or
+            a wider integer type that holds every value, or float32 for 16-bit floats. An integer type may also differ
+            only in signedness, in which case the bits are copied.
         columns: Tiles in a row. By default, ``ceil(sqrt(cameras))``.
         channels_first: Whether ``out`` is ``(cameras, C', H, W)``.
         scale: What each value is multiplied by.
         offset: What is then added.
-        background: Written as it is in place of a result that is infinite or NaN, such as the depth of the sky.
+        background: Written, without scale or offset, in place of a result that is infinite or NaN, such as the depth of
+            the sky.
 
     Raises:
         TypeError: ``out`` cannot hold these values, or an argument is of the wrong type.

@@ -1,4 +1,4 @@
-"""Strided views as plain numbers, and cutting them into parts that Warp's 32-bit strides can describe."""
+"""Describes strided views without their memory, and splits them into parts whose strides fit Warp's 32 bits."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class View(NamedTuple):
         return self.strides[-2] == channels * size and (channels == 1 or self.strides[-1] == size)
 
     def span(self) -> tuple[int, int]:
-        """The first byte and the end."""
+        """The byte offsets at which the view's memory starts and ends."""
         return byte_span(self.start, self.shape, self.strides, size_of(self.dtype))
 
 
@@ -54,7 +54,7 @@ class Part(NamedTuple):
 
 
 def within_32_bits(part: Part) -> Iterator[Part]:
-    """Cut ``part`` along each axis whose stride would wrap. Such an axis is short: each step takes 2 GiB."""
+    """Split ``part`` along each axis whose stride overflows 32 bits. Such an axis is short, at 2 GiB per element."""
     source, target = part.source, part.target
     cameras, height, width, channels = target.shape
     rows_overflow, pixels_overflow = (source.overflows(axis) or target.overflows(axis + 1) for axis in (0, 1))
