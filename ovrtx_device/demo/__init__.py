@@ -1,1 +1,1 @@
-"""A sample renderer on the public API, to read and to copy: start with ``renderer.py``. Not itself a stable API."""
+"""A sample renderer built on the public API. Start with ``renderer.py``, and copy it: the demo is not a stable API."""

@@ -1,4 +1,4 @@
-"""Whether a camera's images show the scene, whoever drew them.
+"""Checks that a camera's images show the simulated scene, whichever renderer drew them.
 
 No ray is cast here. Each depth pixel is turned back into a point in the world, which must lie on a surface that the
 simulation put there. The tolerances leave room for a renderer that samples anywhere in a pixel and tessellates spheres.
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ovrtx_device.demo.scene import APERTURE, BODIES, FAR_CLIP, FOCAL_LENGTH, PARTICLE_RADIUS
 
 _TOLERANCE = 0.015  # metres, on top of one pixel's width at that depth
-_STRAY_PIXELS = 0.005  # the share of an image that may miss, such as edges that a renderer has filtered
+_STRAY_PIXELS = 0.005  # the fraction of pixels that may lie on no surface, such as edges that a renderer filtered
 _LEAST_COLOR_MATCH = 0.6
 _LEAST_BODY_PIXELS = 20
 _SIZES = np.array([body.size for body in BODIES])
@@ -35,9 +35,9 @@ class View:
 
 
 def picture_fault(view: View, depth: Floats, color: NDArray[np.uint8] | None = None) -> str | None:
-    """What is wrong with one camera's ``(H, W)`` depth and, if given, its ``(H, W, 3)`` colour; or ``None``."""
+    """Describe the first fault in a camera's ``(H, W)`` depth and optional ``(H, W, 3)`` colour, or return ``None``."""
     height, width = depth.shape
-    pixel = APERTURE / FOCAL_LENGTH / width  # its width at a depth of 1 m
+    pixel = APERTURE / FOCAL_LENGTH / width  # a pixel's width at a depth of 1 m
     x, y = np.meshgrid(np.arange(width) + 0.5 - width / 2, height / 2 - 0.5 - np.arange(height))
     # A USD camera looks down its -z.
     directions = np.stack([x * pixel, y * pixel, -np.ones_like(x)], -1) @ view.camera[:3, :3]
@@ -45,7 +45,7 @@ def picture_fault(view: View, depth: Floats, color: NDArray[np.uint8] | None = N
     near_depth = np.minimum(depth, FAR_CLIP)
     places, tolerance = eye + near_depth[..., None] * directions, _TOLERANCE + pixel * near_depth
 
-    # Where nothing is in range, the ground must not be: the point at the far clipping plane is still above it.
+    # A sky pixel is right only if its ray is still above the ground at the far clipping plane.
     fits = np.where(is_sky, places[..., 2] > -tolerance, np.abs(places[..., 2]) < tolerance)
     raised = ~fits & ~is_sky
     gaps = _distances_to_bodies(view, places[raised])
@@ -65,14 +65,14 @@ def picture_fault(view: View, depth: Floats, color: NDArray[np.uint8] | None = N
 
 
 def _distances_to_bodies(view: View, places: Floats) -> Floats:
-    """From each place to the surface of each body."""
+    """The distance from each of ``places`` to the surface of each body."""
     local = np.abs((places - view.bodies[:, None, 3, :3]) @ view.bodies[:, :3, :3].transpose(0, 2, 1))
     reach = np.where(_IS_CUBE[:, None], local.max(-1), np.linalg.norm(local, axis=-1))
     return np.abs(reach.T - _SIZES)  # type: ignore[no-any-return]
 
 
 def _distances_to_particles(view: View, places: Floats) -> Floats:
-    """From each place to the nearest particle's surface."""
+    """The distance from each of ``places`` to the nearest particle's surface."""
     gaps = np.full(len(places), np.inf)
     for point in view.points:
         gaps = np.minimum(gaps, np.abs(np.linalg.norm(places - point, axis=1) - PARTICLE_RADIUS))
@@ -80,14 +80,17 @@ def _distances_to_particles(view: View, places: Floats) -> Floats:
 
 
 def _count_unseen(view: View, depth: Floats, pixel: float) -> int:
-    """Bare ground lies on the scene's surfaces too. So the pixel over each solid's centre must be nearer than that."""
+    """Count the bodies and particles in view where the pixel over the centre has a greater depth than the centre.
+
+    Without this, an image of bare ground would pass, since all of its pixels lie on a surface of the scene.
+    """
     height, width = depth.shape
     radii = np.concatenate([_SIZES, np.full(len(view.points), PARTICLE_RADIUS)])
     x, y, z = view.camera[:3, :3] @ (np.concatenate([view.bodies[:, 3, :3], view.points]) - view.camera[3, :3]).T
     pixel_there = -z * pixel
     columns, rows = np.floor(width / 2 + x / pixel_there), np.floor(height / 2 - y / pixel_there)
     in_view = (z < 0) & (columns >= 0) & (columns < width) & (rows >= 0) & (rows < height)
-    sure = in_view & (radii > 1.5 * pixel_there)  # it covers the whole of that pixel
+    sure = in_view & (radii > 1.5 * pixel_there)  # the body or particle covers that whole pixel
     return int(np.sum(depth[rows[sure].astype(int), columns[sure].astype(int)] > _TOLERANCE - z[sure]))
 
 

@@ -1,4 +1,4 @@
-"""The demo's PNG, written without an imaging library."""
+"""Lays out the demo's images and encodes them as a PNG, without an imaging library."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _NEAR_TO_FAR = np.array([(253, 231, 140), (240, 130, 70), (150, 50, 120), (40, 3
 
 
 def compose(color: NDArray[np.uint8], depth: NDArray[np.float32]) -> NDArray[np.uint8]:
-    """Each camera's colour in a grid, and the same grid of depths beside it."""
+    """Arrange the cameras' colour images in a grid, with a grid of their depth images beside it."""
     far = np.clip((np.log(np.clip(depth[..., 0], 1e-3, 1e3)) - math.log(3.5)) / math.log(5), 0, 1)
     stops = np.linspace(0, 1, len(_NEAR_TO_FAR))
     shaded = np.stack([np.interp(far, stops, channel) for channel in _NEAR_TO_FAR.T], -1).astype(np.uint8)
@@ -23,7 +23,7 @@ def compose(color: NDArray[np.uint8], depth: NDArray[np.float32]) -> NDArray[np.
 
 def encode_png(rgb: NDArray[np.uint8]) -> bytes:
     height, width, _ = rgb.shape
-    rows = np.pad(rgb.reshape(height, -1), ((0, 0), (1, 0)))  # each starts with its filter type, 0
+    rows = np.pad(rgb.reshape(height, -1), ((0, 0), (1, 0)))  # each row starts with its filter type, 0
     chunks = [b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0), b"IDAT" + zlib.compress(rows.tobytes())]
     framed = (struct.pack(">I", len(c) - 4) + c + struct.pack(">I", zlib.crc32(c)) for c in (*chunks, b"IEND"))
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)

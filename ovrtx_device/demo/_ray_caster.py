@@ -1,4 +1,4 @@
-"""Draws the demo's scene from the transforms and points that a scene store holds. Plain Warp, and not RTX."""
+"""A ray caster in plain Warp (not RTX) that draws the demo's scene from the transforms and points in a scene store."""
 
 # mypy: disable-error-code="untyped-decorator, call-arg"
 
@@ -138,7 +138,7 @@ def _draw(
 
 
 class RayCaster:
-    """The painter of the built-in renderer, which calls it with its own stream current."""
+    """Draws the images for ``builtin.Renderer``, which makes its own stream current and calls this as its painter."""
 
     def __init__(self, scene: Scene) -> None:
         self._scene = scene

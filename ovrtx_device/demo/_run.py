@@ -47,7 +47,7 @@ def run(
         data = renderer.create_render_data(RenderSpec(device, scene))
         for frame in range(1, frames + 1):
             on_frame(frame)
-            # Copies on the device: reading the state now would synchronise, and so hide a missing fence.
+            # Copy the state on the device. Reading it on the host now would synchronise, and hide a missing fence.
             state = [wp.clone(array) for array in (simulation.body_poses, simulation.camera_poses, simulation.points)]
             start = time.perf_counter()
             renderer.update(simulation)
@@ -64,7 +64,7 @@ def run(
         color, depth = data.color.numpy(), data.depth.numpy()
     if not drawn:
         faults = ["no step gave a frame"]
-    # The colours are checked in the last frame only, since a path tracer's first ones may still be settling.
+    # The colours are checked in the last frame only, since a path tracer's first frames may not have converged.
     return Result(color, depth, seconds, differences, faults or _picture_faults(*last_drawn, depth, color), drawn)
 
 
@@ -112,7 +112,7 @@ def _stored(renderer: DemoRenderer, paths: list[str], attribute: str) -> list[ND
 
 
 def _matrices(poses: NDArray[np.float32]) -> NDArray[np.float64]:
-    """The USD matrices of the poses, worked out apart from the library's kernel: each row is where an axis goes."""
+    """The poses as USD matrices, computed independently of the library's kernel. Rows 0 to 2 are the rotated axes."""
     axis, w = poses[:, None, 3:6].astype(np.float64), poses[:, None, 6:]
     turn = 2 * np.cross(axis, np.eye(3))
     matrices = np.tile(np.eye(4), (len(poses), 1, 1))

@@ -1,7 +1,7 @@
-"""The demo's own back end: the ovrtx double with a painter, so that a renderer runs where ovrtx cannot. It is not RTX.
+"""The demo's built-in back end, for machines where ovrtx cannot run: the ovrtx double plus a drawing callback.
 
-It consumes on a non-blocking stream of its own and orders only what ovrtx promises to, so that a missing fence gives
-a stale frame.
+It is not RTX. It reads its inputs on its own non-blocking stream, and synchronises only where ovrtx promises to, so
+that a missing fence gives a stale frame.
 """
 
 from ovrtx_device.testing._doubles import renderer
@@ -12,7 +12,7 @@ __all__ = ["BindingFlag", "DataAccess", "Device", "PrimMode", "Renderer", "Rende
 
 
 class Renderer(renderer.Renderer):
-    """Stands where ``ovrtx.Renderer`` does. ``painter`` draws the images; with none they are black.
+    """A replacement for ``ovrtx.Renderer``. ``painter`` draws the images, which are black if it is not given.
 
     With no ``active_cuda_gpus`` it works on the CPU, where ovrtx would take every GPU.
     """

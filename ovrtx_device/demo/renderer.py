@@ -1,4 +1,4 @@
-"""A tiled renderer on the hand-offs.
+"""A sample tiled renderer that passes Warp arrays to and from ovrtx with this library.
 
 ``StageRenderer`` is the one to copy. ``BindingsRenderer`` does the same through ovrtx's deprecated bindings.
 """
@@ -53,7 +53,7 @@ class DemoRenderer(WarpDeviceMixin, abc.ABC):
         self._resources = contextlib.ExitStack()  # closed in reverse order
 
     def create_render_data(self, spec: RenderSpec) -> RenderData:
-        super().create_render_data(spec)  # from here on, self.warp_device is the only device there is
+        super().create_render_data(spec)  # from here on, use self.warp_device for everything
         scene, device = spec.scene, self.warp_device
         self.ovrtx = self._make_renderer(device)
         self._resources.callback(self.ovrtx.destroy)
@@ -63,12 +63,12 @@ class DemoRenderer(WarpDeviceMixin, abc.ABC):
 
     @abc.abstractmethod
     def update(self, simulation: Simulation) -> None:
-        """Hand the state over. The simulation may take its next step as soon as this returns."""
+        """Write the simulation's state to the scene. The simulation may take its next step as soon as this returns."""
 
     def render(self, data: RenderData) -> bool:
         """Draw the last update into ``data``, which is then ready on the current stream.
 
-        A step may give no frame. Then this returns ``False``, and ``data`` keeps the images that it had.
+        An ovrtx step may produce no frame. This then returns ``False``, and ``data`` keeps its previous images.
         """
         products = self._step()
         if PRODUCT not in products or not products[PRODUCT].frames:
@@ -87,7 +87,7 @@ class DemoRenderer(WarpDeviceMixin, abc.ABC):
 
     @abc.abstractmethod
     def _load(self, scene: Scene) -> None:
-        """Load the scene, and bind what moves."""
+        """Load the scene, and bind the attributes that change in each frame."""
 
     @abc.abstractmethod
     def _step(self) -> Any:
@@ -140,7 +140,7 @@ class BindingsRenderer(DemoRenderer):
             poses_to_matrices(simulation.camera_poses, xforms)
 
     def _step(self) -> Any:
-        if self._needs_first_step:  # in which ovrtx 0.6 draws the authored poses, whatever was written
+        if self._needs_first_step:  # ovrtx 0.6 draws the authored poses in its first step, whatever was written
             self.ovrtx.step({PRODUCT}, 0.0)
             self._needs_first_step = False
         return self.ovrtx.step({PRODUCT}, STEP)

@@ -1,4 +1,4 @@
-"""What is in the demo's world, and its USD."""
+"""Defines the demo's scene, and generates its USD text."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ FAR_CLIP = SPACING / 2
 
 
 class Body(NamedTuple):
-    kind: str  # a USD prim type. Unscaled, each reaches 1 from its centre.
+    kind: str  # a USD prim type. Unscaled, a Sphere has radius 1 and a Cube has half-width 1.
     size: float
     color: tuple[float, float, float]
 
@@ -106,7 +106,8 @@ def Xform "World" {{
         }}"""
             for i, body in enumerate(BODIES)
         )
-        # ovrtx's own bindings do not update the extent of points, and it may cut off what leaves that. So be generous.
+        # ovrtx's bindings do not update the extent of a Points prim, and ovrtx may clip the points outside it.
+        # The extent below is therefore generous.
         x = SPACING * index
         return f"""
     def Xform "env_{index}" {{{bodies}

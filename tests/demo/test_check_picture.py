@@ -16,7 +16,7 @@ SCENE = Scene()
 
 
 def simulation(steps=15):
-    """By then the fountains have risen."""
+    """The simulation after ``steps`` steps. The default is enough for the fountains to rise."""
     state = Simulation(SCENE, wp.get_device("cpu"))
     for _ in range(steps):
         state.step()

@@ -30,7 +30,7 @@ def demo(tmp_path, *arguments):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_command_draws_checks_and_says_who_drew(backend, device, tmp_path):
+def test_the_command_writes_a_picture_and_reports_its_back_end_and_checks(backend, device, tmp_path):
     command = ["demo", "--device", str(device), "--backend", backend, "--frames", "3", "--output", tmp_path / "a.png"]
     done = python("-m", "ovrtx_device", *command)
     assert done.returncode == 0, done.stderr
@@ -43,7 +43,7 @@ def test_the_command_draws_checks_and_says_who_drew(backend, device, tmp_path):
         "depth matched",
     ):
         assert said in done.stdout
-    assert "frame 1 of" not in done.stderr  # it is no terminal
+    assert "frame 1 of" not in done.stderr  # progress is shown only on a terminal
     picture = np.asarray(Image.open(tmp_path / "a.png"))
     assert picture.shape == (328, 976, 3)
     assert len(np.unique(picture[:, :488].reshape(-1, 3), axis=0)) > 1000
@@ -60,7 +60,7 @@ def test_both_stores_give_the_same_picture(cpu):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_picture_is_of_the_store_and_a_wrong_store_fails_the_check(backend, cpu, monkeypatch, tmp_path, capsys):
+def test_wrong_values_in_the_store_change_the_picture_and_fail_the_check(backend, cpu, monkeypatch, tmp_path, capsys):
     right = _run.run(cpu, backend, 2, SMALL)
     write = renderer.write_attribute_from_warp
     monkeypatch.setattr(renderer, "write_attribute_from_warp", lambda b, data, d: write(b, wp.zeros_like(data), d))
@@ -86,7 +86,7 @@ def test_a_late_simulation_on_a_non_blocking_stream_gives_the_same_picture(backe
         assert _run.run(gpu, backend, 5, SMALL).differences
 
 
-def test_it_runs_on_the_second_of_two_gpus_and_says_why_it_took_a_gpu(tmp_path, capsys):
+def test_the_demo_runs_on_a_second_gpu_and_explains_its_default_device(tmp_path, capsys):
     with simulated_gpus(2) as gpus:
         with wp.ScopedStream(gpus.non_blocking_stream("cuda:1")), wp.ScopedDevice("cuda:0"):
             assert _run.run(gpus.devices[1], "builtin", 3, SMALL).differences == []
@@ -96,7 +96,7 @@ def test_it_runs_on_the_second_of_two_gpus_and_says_why_it_took_a_gpu(tmp_path, 
 
 @pytest.fixture
 def fake_ovrtx(monkeypatch):
-    """The built-in renderer as the ovrtx module: it shows the calls, and not that ovrtx accepts them."""
+    """Install the built-in renderer as the ovrtx module. This tests which calls are made, not that ovrtx takes them."""
     configs = []
 
     def make(config):
@@ -150,7 +150,9 @@ def test_a_wrong_picture_of_the_right_store_fails(backend, spoil, said, cpu, fak
     ("lost", "status", "said"),
     [([True, False, True], 0, "in the 1 of 3 frames that were drawn"), ([True] * 3, 1, "no step gave a frame")],
 )
-def test_a_step_may_give_no_frame(nothing, lost, status, said, monkeypatch, tmp_path, capsys):
+def test_steps_without_a_frame_fail_the_demo_only_if_none_is_drawn(
+    nothing, lost, status, said, monkeypatch, tmp_path, capsys
+):
     step, turns = builtin.Renderer.step, iter(lost)
     monkeypatch.setattr(builtin.Renderer, "step", lambda *given: nothing if next(turns) else step(*given))
     assert demo(tmp_path, "--backend", "builtin", "--device", "cpu", "--frames", "3") == status
@@ -186,7 +188,7 @@ def test_the_advice_names_the_ovstage_that_goes_with_ovrtx(backend, versions, sa
 
 
 @pytest.mark.parametrize("backend", ["ovrtx", "ovstage"])
-def test_a_missing_back_end_is_one_line(backend, monkeypatch, tmp_path, capsys):
+def test_a_missing_back_end_gives_one_line_of_install_advice(backend, monkeypatch, tmp_path, capsys):
     monkeypatch.setitem(sys.modules, backend, None)
     assert demo(tmp_path, "--backend", backend) == 2
     (line,) = capsys.readouterr().err.splitlines()

@@ -1,1 +1,1 @@
-"""The stand-in for ovrtx. It works on real streams, and leaves judging their order to ``_ordering``."""
+"""The test double of ovrtx. It queues real work on Warp streams, and ``_ordering`` checks that work for races."""

@@ -1,4 +1,4 @@
-"""``ovrtx_doubles``: the public face of the doubles."""
+"""The ``ovrtx_doubles`` context manager, which installs the ovrtx double and records calls to it and to ovstage."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ class Doubles:
         return import_ovstage()
 
     def calls(self, name: str | None = None) -> list[Any]:
-        """The calls so far, in order: all of them, or those of one ``name``, such as ``"AttributeMapping.unmap"``.
+        """The calls recorded so far, in order, or only those of one ``name``, such as ``"AttributeMapping.unmap"``.
 
-        Each has a ``name``, and ``arguments``, a dictionary by parameter that leaves out the tensors.
+        Each call has a ``name`` and ``arguments``, a dictionary keyed by parameter name that leaves out the tensors.
         """
         if name is not None:
             _require_known(name, call_log.CALL_NAMES)
         return [call for call in self._log.calls if name in (None, call.name)]
 
     def committed(self, path: str, attribute: str) -> NDArray[Any]:
-        """A copy of the value that a renderer or a stage last took for one attribute of one prim.
+        """A copy of the last value that a renderer or a stage accepted for one attribute of one prim.
 
-        On a real GPU it blocks. On a simulated one it orders nothing, and works after the simulation too.
+        On a real GPU this blocks. On a simulated GPU it synchronises nothing, and also works after the simulation ends.
         """
         if self._stage_values:
             self._stage_values.catch_up()
@@ -62,10 +62,11 @@ class Doubles:
         )
 
     def fail_next(self, name: str, error: BaseException | None = None, *, on_wait: bool = False) -> None:
-        """Make the next call of ``name`` raise ``error``, by default a ``RuntimeError``. Repeat it to fail more.
+        """Make the next call of ``name`` raise ``error``, by default a ``RuntimeError``. Repeat to fail more calls.
 
         A failed write commits nothing; a failed unmap still ends its mapping. With ``on_wait`` the call returns, and
-        the first wait that covers its operation raises: in ovrtx that may be a later call's, such as ``step``'s.
+        the error is raised by the first wait that completes its operation. In ovrtx a wait also completes all earlier
+        operations, so the error may come from a later call, such as ``step``.
         """
         _require_known(name, call_log.CALL_NAMES - {"Operation.wait"})
         if not isinstance(error, BaseException | None):
@@ -88,8 +89,8 @@ def ovrtx_doubles(
 ) -> Iterator[Doubles]:
     """Make ``import ovrtx`` give a double, and record the calls to it and to ovstage.
 
-    Enter it inside ``simulated_gpus``. ovstage is the real one, which then takes a simulated GPU's memory. The block
-    also works on the CPU and on a real GPU, where it does not check the order of work.
+    Enter it inside ``simulated_gpus``. ovstage is the real library, patched to accept a simulated GPU's memory. The
+    block also works on the CPU and on a real GPU, where it does not check for races.
 
     Args:
         version: The ovrtx release to behave as: from ``"0.4"`` to ``"0.7"``. Later ones behave as 0.7. By default it
@@ -97,7 +98,7 @@ def ovrtx_doubles(
         pixels: Given a render var's source name and shape, returns its image. By default every value of every image
             is the number of the renderer's step, counted from 1, modulo 256. It may also return a dictionary of named
             tensors, or ``None`` to leave the render var's product without a frame in this step.
-        real_ovstage: Insist on ovstage. By default the block runs without it if it is not installed.
+        real_ovstage: Raise if ovstage is not installed. By default the block then runs without ovstage.
 
     Raises:
         ValueError: ``version`` is not an ovrtx release from 0.4 on.
@@ -124,7 +125,7 @@ def ovrtx_doubles(
 
 
 def doubles_for_a_run() -> contextlib.AbstractContextManager[Doubles]:
-    """``ovrtx_doubles()`` for a whole program, which makes way while the program has a block of its own."""
+    """Install the doubles for a whole program. They are suspended while the program is in its own ``ovrtx_doubles``."""
     return _Placement(None, None, _ovstage_if_installed(), serves_a_run=True)
 
 
@@ -179,6 +180,6 @@ def _ovstage_if_installed() -> Any:
     try:
         return import_ovstage()
     except ModuleNotFoundError as error:
-        if error.name != "ovstage":  # it is there, and broken
+        if error.name != "ovstage":  # ovstage is installed, but a module that it imports is missing
             raise
         return None

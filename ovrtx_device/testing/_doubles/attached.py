@@ -1,4 +1,4 @@
-"""What the renderer reads from an attached stage, and what it demands of that stage."""
+"""Reads render products and values from an attached ovstage stage, and checks that the stage can be drawn."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _WAIT_FOR_THE_STEP = (
 
 
 class Attachment:
-    """A stage that the renderer draws from. It reports every change that is made to it under a step."""
+    """A renderer's link to its attached stage. It reports any change to the stage while a step is in flight."""
 
     def __init__(self, engine: Engine, stage: Any) -> None:
         self._engine, self._stage = engine, stage
@@ -57,7 +57,7 @@ class Attachment:
 
 
 def report_step_in_flight(engine: Engine, call: str) -> None:
-    """Report ``call`` if a step is still running. An exception that is on its way out is not replaced."""
+    """Report ``call`` if a step is still running. While another exception is active, record it and do not raise."""
     if engine.is_strict and (step := engine.step_in_flight()) and step.step_site:
         findings = _findings()
         report = findings.record if sys.exception() else findings.found
@@ -86,7 +86,7 @@ def _findings() -> Findings:
 
 
 def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> list[NDArray[Any]]:
-    """What an ovstage stage holds for each prim at ``ordinal``, as flat copies on the host."""
+    """Each prim's value of ``attribute`` at ``ordinal``, as a flat copy on the host."""
     found = read_by_path(stage, list(paths), attribute, ordinal)
     if missing := [path for path in paths if path not in found]:
         raise RuntimeError(f"The stage has no {attribute} for {missing[0]}.")
@@ -94,7 +94,7 @@ def read_stage(stage: Any, paths: list[str], attribute: str, ordinal: int) -> li
 
 
 def products_of(stage: Any, ordinal: int, *, with_settings: bool = True) -> dict[str, Product]:
-    """The render products that a stage holds at ``ordinal``. Their settings cost several more reads."""
+    """The render products that a stage holds at ``ordinal``. ``with_settings`` costs several more reads."""
 
     def read(kind: str, attribute: str) -> dict[str, NDArray[Any]]:
         return read_by_path(stage, _of_kind(kind), attribute, ordinal)

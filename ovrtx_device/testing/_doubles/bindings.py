@@ -1,4 +1,4 @@
-"""Attribute bindings and their mappings."""
+"""The double's ``AttributeBinding`` and ``AttributeMapping``."""
 
 from __future__ import annotations
 
@@ -70,7 +70,10 @@ class AttributeBinding:
 
 
 class AttributeMapping(Tensor):
-    """A buffer for every prim's value. Each way of letting go of it commits it, and only ``unmap`` takes a fence."""
+    """A buffer that holds one value for each prim.
+
+    Unmapping, leaving the ``with`` block and garbage collection all commit it. Only unmapping takes a stream or event.
+    """
 
     _buffer: wp.array | None = None
 
@@ -82,7 +85,7 @@ class AttributeMapping(Tensor):
         self._target, self._engine, self._shape, self._device = target, target.engine, element.shape, Device(device)
         self.map_handle = self._engine.handle("MapHandle")
         stream = self._engine.stream_on(device_id if device == Device.CUDA else None)
-        with stream.current():  # ovrtx promises no contents, so an element that is left unwritten has to show
+        with stream.current():  # ovrtx leaves the contents undefined, so make unwritten elements stand out
             unwritten, scalar = math.nan if element.scalar.kind == "f" else 1, wp.dtype_from_numpy(element.scalar)
             buffer = wp.full((len(target.paths), *element.shape), unwritten, dtype=scalar, device=stream.device)
         host_wait(stream.record_event())
@@ -128,7 +131,7 @@ class AttributeMapping(Tensor):
     def __del__(self) -> None:
         if self._buffer is not None and not has_ended(self._buffer.device):
             buffer, self._buffer = self._buffer, None
-            with contextlib.suppress(SimulationError):  # it is recorded, and raised when the simulation ends
+            with contextlib.suppress(SimulationError):  # the error is recorded, and raised when the simulation ends
                 host_wait(self._target.commit([buffer], self._shape, None, None))
 
     def _commit(self, event: int | None, stream: int | None) -> Operation:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.machinery
 import importlib.metadata
 import sys
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from typing import Any
 
 
 class _Distribution(importlib.metadata.Distribution):
-    """The metadata of a double, and the finder of it."""
+    """A double's package metadata. It is also the ``sys.meta_path`` finder that returns that metadata."""
 
     def __init__(self, name: str, version: str) -> None:
         self._name, self._text = name, f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
@@ -24,7 +23,7 @@ class _Distribution(importlib.metadata.Distribution):
         return Path(path)
 
     def find_spec(self, *args: object) -> None:
-        """Every finder is asked for modules too."""
+        """Find no module. The import system calls this on every finder in ``sys.meta_path``."""
 
     def find_distributions(self, context: Any = None) -> list[_Distribution]:
         return [self] if (getattr(context, "name", None) or self._name).lower() == self._name else []
@@ -32,7 +31,7 @@ class _Distribution(importlib.metadata.Distribution):
 
 @contextlib.contextmanager
 def installed_as(name: str, version: str) -> Iterator[None]:
-    """Make ``importlib.metadata`` find this version of a package, whichever is installed."""
+    """Make ``importlib.metadata`` find this version of a package, whatever version is really installed."""
     finder = _Distribution(name, version)
     sys.meta_path.insert(0, finder)
     try:

@@ -1,4 +1,4 @@
-"""What ovrtx keeps in its native library, and a renderer shares with its bindings, operations and outputs."""
+"""The state that a renderer shares with its bindings, operations and outputs. ovrtx keeps it in its native library."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ from ovrtx_device.testing._ordering.sites import Site
 
 
 class DestroyedInUseWarning(ResourceWarning, RuntimeWarning):
-    """A leak that ovrtx warns of too, with a ``RuntimeWarning``."""
+    """A renderer was destroyed with a live binding or mapping. ovrtx issues a ``RuntimeWarning`` for this."""
 
 
 @dataclass
 class Work:
-    """One queued operation. ``finish`` is what its wait does, and ``step_site`` is set for a step."""
+    """One queued operation. A wait calls ``finish``. ``step_site`` is the caller's line, and is set only for a step."""
 
     number: int
     finish: Callable[[], None] | None
@@ -42,7 +42,7 @@ class Work:
 class Engine:
     """One renderer's streams, scene and queue. ``home`` is the stream of its first GPU, which holds the store.
 
-    ``is_strict`` is false for the demo's back end, which neither refuses nor reports what it can carry out.
+    ``is_strict`` is false for the demo's back end, which skips the errors and warnings for misuse that it can tolerate.
     """
 
     def __init__(self, state: State, config: Any) -> None:
@@ -55,16 +55,16 @@ class Engine:
         self.stage: Any = None
         self.is_destroyed = False
         self.spare_buffers: dict[object, list[wp.array]] = collections.defaultdict(list)
-        """What mappings of render vars have given back, by layout."""
+        """The buffers of freed render var mappings, kept for reuse and keyed by layout."""
         self.bindings: dict[object, tuple[str, weakref.ref[Any]]] = {}
-        """Those that have not been unbound, by handle: a description, and the binding."""
+        """A description of, and a weak reference to, each binding that is still bound, keyed by handle."""
         self.mapped_outputs: weakref.WeakSet[Any] = weakref.WeakSet()
         self._numbers = itertools.count(1)
         self._queue: collections.deque[Work] = collections.deque()
         self._lock = threading.RLock()
 
     def stream_on(self, gpu: int | None, *, for_outputs: bool = False) -> ConsumerStream:
-        """Outputs are mapped on a stream of their own, so that the wait for one does not cover later writes."""
+        """Outputs are mapped on a separate stream, so that waiting for an output does not wait for later writes."""
         if (gpu, for_outputs) not in self._streams:
             self._streams[gpu, for_outputs] = ConsumerStream(wp.get_device("cpu" if gpu is None else f"cuda:{gpu}"))
         return self._streams[gpu, for_outputs]
@@ -79,7 +79,7 @@ class Engine:
         return work
 
     def wait_until(self, last: Work) -> list[BaseException]:
-        """Complete ``last`` and all that was queued before it. Returns the failures that no earlier wait has had."""
+        """Complete ``last`` and all work queued before it. Returns the failures that no earlier wait has returned."""
         failures = []
         with self._lock:
             while self._queue and self._queue[0].number <= last.number:
@@ -90,7 +90,7 @@ class Engine:
         return failures
 
     def step_in_flight(self) -> Work | None:
-        """The oldest step that no wait has covered yet. With ``sync_mode`` ovrtx finishes each in its call."""
+        """The oldest step that no wait has completed. With ``sync_mode`` there is none: a step finishes in its call."""
         steps = [work for work in tuple(self._queue) if work.step_site]
         return steps[0] if steps and not self.config.sync_mode else None
 
@@ -117,7 +117,7 @@ class Engine:
             _warn(f"{call} is deprecated in ovrtx 0.4. {advice}", DeprecationWarning)
 
     def begin_scene_call(self, call: str) -> None:
-        """What each call on the renderer's own scene starts with. ovrtx has deprecated all of them."""
+        """Start a call on the renderer's own scene: warn that ovrtx has deprecated it, and check that it is allowed."""
         self.warn_deprecated(call)
         self.require_own_scene()
 
@@ -125,7 +125,7 @@ class Engine:
         self.is_destroyed, self.stage = True, None
         self._queue.clear()
         if self.mapped_outputs and self.is_strict:
-            gc.collect()  # a mapping that only waits for the collector is not in use
+            gc.collect()  # an unreachable mapping that has not been collected yet is not in use
         mappings = sorted(output.render_var_path for output in self.mapped_outputs)
         self.end(by_destroy=True)
         if mappings and self.is_strict:
@@ -133,7 +133,7 @@ class Engine:
             _warn(f"The renderer was destroyed with a live mapping of {mappings[0]}. {advice}", DestroyedInUseWarning)
 
     def end(self, *, by_destroy: bool = False) -> None:
-        """Wait for the GPU, and warn of bindings that were never unbound, unless an error may be why."""
+        """Synchronise the streams, and warn of leaked bindings unless an active exception may have caused the leak."""
         for stream in self._streams.values():
             stream.synchronize()
         leaked, self.bindings = list(self.bindings.values()), {}

@@ -1,4 +1,8 @@
-"""Two faults that ovrtx has when it reads transforms on the GPU, unless the scene has a setting against each."""
+"""Reproduces two image faults that ovrtx has with ``read_gpu_transforms``.
+
+Before 0.7, eco mode freezes the image. In 0.7, GPU camera reads put tiles in the wrong order. A scene avoids each fault
+by turning that setting off.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ class GpuTransformFaults:
         self._frozen: dict[tuple[str, str], wp.array] = {}
 
     def spoil(self, path: str, product: Product, frame: int, images: dict[str, wp.array], in_use: list[Any]) -> None:
-        """Change the images of a product's ``frame``, counted from 1, on the current stream."""
+        """Apply the faults to the images of a product's ``frame`` (counted from 1), on the current stream."""
         for source, image in images.items():
             if self._release < (0, 7) and product.eco_mode and frame >= _FRAMES_BEFORE_ECO_MODE:
                 last = self._frozen.get((path, source))

@@ -1,4 +1,4 @@
-"""What each source of a render var delivers, from ovrtx's tables of camera and sensor outputs."""
+"""The data format of each render var source, taken from ovrtx's tables of camera and sensor outputs."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ _TABLES: dict[str, Tensors] = {
         "params": _zeros("u4", "min_instance_id max_instance_id render_tile_count"),
     },
 }
-# What a sensor gives when nothing comes back to it, in every release.
+# The output of a sensor that detects nothing. It is the same in every release.
 _SENSORS: dict[str, Tensors] = {
     "PointCloud": {
         "Coordinates": np.zeros((3, 0), "f4"),
@@ -84,7 +84,7 @@ _KNOWN = {name.lower(): name for name in (*_IMAGES, *_TABLES, *_SENSORS, "Camera
 
 
 def image_format(source: str) -> tuple[Any, int]:
-    """The type and the number of channels of a source's image. One that is not listed gets a number a pixel."""
+    """The dtype and channel count of a source's image. Unlisted sources, except light passes, get one ``uint32``."""
     is_light_pass = source.startswith("Pt") or is_light_path_expression(source)
     return _IMAGES.get(source, (wp.float16, 4) if is_light_pass else (wp.uint32, 1))
 
@@ -98,7 +98,7 @@ def is_light_path_expression(source: str) -> bool:
 
 
 def empty_table(source: str, version: tuple[int, ...], resolution: tuple[int, int]) -> Tensors | None:
-    """The tensors of a source that is no image, when there is nothing to list. ``None`` for an image."""
+    """The default tensors of a source that is not an image, such as a table with no rows. ``None`` for an image."""
     if source in _SENSORS:
         return _SENSORS[source]
     if source == "CameraParams":
@@ -112,7 +112,7 @@ def empty_table(source: str, version: tuple[int, ...], resolution: tuple[int, in
 
 
 def _camera_params(version: tuple[int, ...], resolution: tuple[int, int]) -> Tensors:
-    """Placeholders, but for the resolution. Before 0.7 they are one record, in this order."""
+    """Placeholder camera parameters with the real resolution. Before 0.7 they are packed into one record, in order."""
     model = b"pinhole" if version >= (0, 7) else b"pinhole".ljust(28, b"\0")
     params = {
         **dict.fromkeys(("view_matrix", "projection_matrix"), np.eye(4, dtype="f4")),
@@ -132,7 +132,10 @@ def _camera_params(version: tuple[int, ...], resolution: tuple[int, int]) -> Ten
 
 
 def misspelt(source: str) -> str | None:
-    """The known source that ``source`` nearly is. Any other name may be the scene's own, or a newer release's."""
+    """The known source of which ``source`` looks like a misspelling, if there is one.
+
+    Other unknown names are allowed, since the scene or a newer release may define them.
+    """
     if is_known(source):
         return None
     for near in difflib.get_close_matches(source.lower(), _KNOWN, cutoff=0.87):

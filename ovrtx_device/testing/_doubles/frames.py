@@ -1,4 +1,4 @@
-"""Drawing: the clock of a renderer's steps, and the frame that each step gives each product."""
+"""Produces a frame for each render product in a step, and tracks the renderer's simulation time."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class FrameMaker:
         self._faults = GpuTransformFaults(engine.version)
         self.time = 0.0
         self.progression: collections.Counter[str] = collections.Counter()
-        """The frames of each product since its history was cleared."""
+        """The number of frames of each product since its history was cleared."""
 
     def step(self, products: dict[str, Product], delta_time: float, ordinal: int | None) -> RenderProductSetOutputs:
         """Queue a frame of each product. The pixels may still be in flight when this returns."""
@@ -47,13 +47,13 @@ class FrameMaker:
                     key = rendered.source if engine.version < (0, 5) else rendered.path
                     render_vars[key] = RenderVarOutput(engine, rendered, result)
             self.progression[path] += 1
-            converged = product.render_mode == "PathTracing"  # no other mode ever is, and the double has no noise
+            converged = product.render_mode == "PathTracing"  # no other mode converges, and the double has no noise
             frame = FrameOutput(self.time, self.time, render_vars, self.progression[path], converged)
             result[path].frames.append(frame)
         return result
 
     def _draw(self, product_path: str, product: Product, ordinal: int | None) -> list[Rendered] | None:
-        """``None`` if ``pixels`` says that the product has no frame in this step."""
+        """Draw a product's render vars. Returns ``None`` if the ``pixels`` callback gives it no frame in this step."""
         engine = self._engine
         allowed = [gpu for gpu in product.device_ids if gpu in engine.gpus]
         stream = engine.stream_on(allowed[0]) if allowed else engine.home
@@ -71,7 +71,7 @@ class FrameMaker:
             return array
 
         with stream.current() as in_use:
-            by_source: dict[str, Rendered] = {}  # render vars of one source show the same
+            by_source: dict[str, Rendered] = {}  # render vars with the same source share their tensors
             in_use.append(by_source)
             for rendered in drawn:
                 first = by_source.setdefault(rendered.source, rendered)
@@ -90,9 +90,9 @@ class FrameMaker:
         return drawn
 
     def _fill(self, rendered: Rendered, product: Product, stream: ConsumerStream) -> bool:
-        """Give a render var its tensors, or its error. False if it has no frame."""
+        """Set the tensors of ``rendered``, or its error. Returns ``False`` if it has no frame in this step."""
         state, source = self._engine.state, rendered.source
-        # A graph's scripts choose the format of its outputs. The double runs none, and takes the usual one.
+        # A sensor processing graph's scripts choose its output format. The double runs none, and assumes LdrColor's.
         is_from_graph = rendered.path in product.graph_outputs and not formats.is_known(source)
         dtype, channels = formats.image_format("LdrColor" if is_from_graph else source)
         shape = (*product.image_size(), channels)

@@ -1,6 +1,6 @@
-"""What ``import ovrtx`` gives inside ``ovrtx_doubles``.
+"""Builds the module object that ``import ovrtx`` returns inside ``ovrtx_doubles``.
 
-It has no ``__file__``, since nothing is installed. It holds no state, so one test's import serves the next.
+The module has no ``__file__``, since nothing is installed. It holds no state, so one test's import works in the next.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from ovrtx_device.testing._intercept.call_log import recorded
 
 @recorded
 def register_schema_paths(binary_package_root: str | os.PathLike[str] | None = None) -> None:
-    """The double brings no USD schemas, so the environment stays as it is."""
+    """Does nothing: the double has no USD schemas, so the environment is left unchanged."""
 
 
 def usd_plugin_paths(binary_package_root: str | os.PathLike[str] | None = None) -> tuple[str, ...]:
@@ -27,7 +27,7 @@ def usd_plugin_paths(binary_package_root: str | os.PathLike[str] | None = None) 
 
 
 def get_build_info() -> types.BuildInfo:
-    """The release, marked as the double's. There is no build for the other fields to describe."""
+    """The release with the suffix ``+double``. The other fields are empty, since the double has no build."""
     release = ".".join(map(str, current_state().version))
     return types.BuildInfo(0, 0, f"{release}+double", "", "", "")
 
@@ -39,13 +39,13 @@ def _missing(name: str) -> NoReturn:
 
 
 class _Loader(importlib.abc.Loader):
-    """For the ``import ovrtx`` in the middle of which a checked run puts the double in place."""
+    """Loads the double when ``ovrtx-device check`` installs it in the middle of the program's ``import ovrtx``."""
 
     def create_module(self, spec: object) -> ModuleType:
         return ovrtx
 
     def exec_module(self, module: ModuleType) -> None:
-        """It is complete."""
+        """Does nothing: the module is already populated."""
 
 
 _EXPORTS = {
@@ -78,7 +78,7 @@ _FROM_0_7 = {
 
 
 def set_release(version: tuple[int, ...], text: str) -> None:
-    """Give the module the names of one release."""
+    """Set the module's ``__version__``, and add or remove the names that depend on the release."""
     names = vars(ovrtx)
     names["__version__"] = text
     for name in (*_FROM_0_6, *_FROM_0_7):

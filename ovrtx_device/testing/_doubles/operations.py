@@ -1,4 +1,4 @@
-"""What ovrtx's asynchronous calls return, and the blocking twin that each of them has."""
+"""The objects that the double's asynchronous calls return, and a helper that makes the blocking form of each call."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ovrtx_device.testing._ordering.sites import Site
 
 
 class PendingFetch:
-    """What the wait for a step or a read returns."""
+    """Holds the result of a step or a read until ``fetch``. ``Operation.wait`` returns it."""
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -31,10 +31,11 @@ class PendingFetch:
 
 
 class Operation:
-    """Queued work, which owns its ``inputs``, and blocks if it is dropped without a wait.
+    """Queued work. It keeps its ``inputs`` alive, and blocks if it is garbage collected without a wait.
 
-    A wait covers every earlier operation too. A failure is raised by the first wait that covers it, which need not be
-    its own; that wait raises it every time. A step answers its first poll with ``None``.
+    A wait also completes every earlier operation. A failure is raised by the first wait that completes the failed
+    operation, which may be the wait for a later one. Repeating that wait raises the failure again. The first poll of a
+    step (``timeout_ns=0``) returns ``None``.
     """
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
@@ -78,11 +79,11 @@ class Operation:
             return OperationStatus(EventStatus.FAILURE, -1.0, [])
         if not self._unwaited.alive:
             raise RuntimeError("The operation has been waited for, and has no status any more.")
-        return OperationStatus(EventStatus.PENDING, -1.0, [])  # a negative progress is an unknown one
+        return OperationStatus(EventStatus.PENDING, -1.0, [])  # a negative progress means unknown
 
 
 def blocking(queue: Callable[..., Operation]) -> Callable[..., Any]:
-    """The twin of the method ``queue``, without its ``_async``: the same call, its wait and its fetch."""
+    """Make the blocking form of the ``*_async`` method ``queue``, which calls it, waits, and fetches the result."""
 
     @functools.wraps(queue)
     def call(self: Any, *args: Any, **options: Any) -> Any:

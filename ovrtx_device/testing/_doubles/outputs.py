@@ -59,7 +59,7 @@ class RenderVarsByPathOrName(dict[str, "RenderVarOutput"]):
 
 
 class RenderProductSetOutputs:
-    """A step's products by path. Their outputs can be mapped only while this lives."""
+    """A step's products by path. Their outputs can be mapped only while this object is alive."""
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
@@ -85,7 +85,7 @@ class Rendered:
     path: str
     source: str
     stream: ConsumerStream
-    """The one that its mappings are filled on, once ``drawn`` has happened."""
+    """The stream that copies the tensors into a mapping's buffers, after waiting for the event ``drawn``."""
     drawn: wp.Event | None = None
     tensors: dict[str, wp.array] = field(default_factory=dict)
     params: dict[str, NDArray[Any]] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class Rendered:
 
 
 class RenderVarOutput:
-    """Mapping it copies its tensors into buffers that later frames use again."""
+    """One render var of a frame. ``map`` copies its tensors into buffers that later frames reuse."""
 
     def __init__(self, engine: Engine, rendered: Rendered, result: RenderProductSetOutputs) -> None:
         self._engine, self._rendered, self._result = engine, rendered, weakref.ref(result)
@@ -140,7 +140,7 @@ class RenderVarOutput:
 
 
 class RenderVarTensor(Tensor):
-    """One named tensor of a mapping, which it keeps alive. It outlives ``unmap``."""
+    """One named tensor of a mapping. It keeps the mapping alive, and stays valid after ``unmap``."""
 
     _is_rendered = True
 
@@ -157,7 +157,10 @@ class RenderVarParam(RenderVarTensor):
 
 
 class MappedRenderVar(Tensor):
-    """``unmap`` only records a fence. The buffers go back, behind it, when this and every view of it are gone."""
+    """A mapped render var. ``unmap`` only stores the stream or event that it is given.
+
+    When this object and all of its views have been freed, the renderer waits for that fence and reuses the buffers.
+    """
 
     _is_rendered = True
 
@@ -174,7 +177,7 @@ class MappedRenderVar(Tensor):
     @property
     def tensor(self) -> Any:
         if self._engine.version >= (0, 5):
-            raise AttributeError("From ovrtx 0.5 a mapped render var has no .tensor: it is one itself.")
+            raise AttributeError("From ovrtx 0.5 a mapped render var has no .tensor: pass the mapping itself.")
         return self
 
     @property
@@ -231,7 +234,7 @@ class MappedRenderVar(Tensor):
             rendered.is_mapped = False
         if self._ready is None or has_ended(stream.device) or sys.is_finalizing():
             return
-        with contextlib.suppress(SimulationError):  # it is recorded, and raised when the simulation ends
+        with contextlib.suppress(SimulationError):  # the error is recorded, and raised when the simulation ends
             stream.wait_for(*self._release_fence or (None, None))
             with stream.current() as in_use:
                 for name, buffer in self._buffers.items():
@@ -251,5 +254,5 @@ class MappedRenderVar(Tensor):
 
 
 def _spare_buffers(engine: Engine, rendered: Rendered, name: str) -> list[wp.array]:
-    tensor = rendered.tensors[name]  # a path can come back with another image
+    tensor = rendered.tensors[name]  # a later render var at the same path may have another dtype or shape
     return engine.spare_buffers[rendered.path, name, tensor.dtype, tensor.shape, rendered.stream]

@@ -1,4 +1,4 @@
-"""The renderer object: its life, its stage and its steps. ``scene_calls`` has the rest."""
+"""The double's ``Renderer``: creating and destroying it, attaching a stage and stepping. See also ``scene_calls``."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from ovrtx_device.testing._doubles.usda import Product
 from ovrtx_device.testing._intercept.call_log import recorded
 from ovrtx_device.testing._ordering.sites import user_site
 
-_attached: weakref.WeakSet[Renderer] = weakref.WeakSet()  # ovrtx lets go of the stage of a renderer that is collected
+_attached: weakref.WeakSet[Renderer] = weakref.WeakSet()  # ovrtx detaches a garbage-collected renderer from its stage
 
 
 class Renderer(scene_calls.Renderer):
-    """Stands where ``ovrtx.Renderer`` does. ``state`` is that of the ``ovrtx_doubles`` block unless it is given."""
+    """The double of ``ovrtx.Renderer``. ``state`` defaults to the state of the open ``ovrtx_doubles`` block."""
 
     Semantic, PrimMode, DataAccess, Device = types.Semantic, types.PrimMode, types.DataAccess, types.Device
 
@@ -72,7 +72,7 @@ class Renderer(scene_calls.Renderer):
 
     @recorded
     def step_async(self, render_products: Iterable[str], delta_time: float, *, ordinal: int | None = None) -> Operation:
-        """The step is in flight until a wait covers it. Its frame is of the scene as it is now."""
+        """Draw the scene as it is now. The step counts as in flight until a wait for it or for a later operation."""
         self._engine.require_alive()
         if (ordinal is None) != (self._engine.stage is None):
             raise RuntimeError("step takes an ordinal if a stage is attached, and only then.")
@@ -121,7 +121,7 @@ class Renderer(scene_calls.Renderer):
             del self._frames.progression[path]
         return Operation(self._engine)
 
-    # Selection and pickability show in no image of the double: these calls are checked and recorded.
+    # Selection and pickability do not affect the double's images. These calls are only validated and recorded.
 
     @recorded
     def set_selection_group_styles_async(self, styles: Mapping[int, types.SelectionGroupStyle]) -> Operation:
@@ -153,7 +153,7 @@ class Renderer(scene_calls.Renderer):
 
     def _is_taken(self, stage: Any) -> bool:
         if any(other._engine.stage is stage for other in _attached):
-            gc.collect()  # a renderer that only waits for the collector does not count
+            gc.collect()  # an unreachable renderer that has not been collected yet does not count
         return any(other._engine.stage is stage for other in _attached)
 
     def _detach(self) -> None:
@@ -168,7 +168,7 @@ class Renderer(scene_calls.Renderer):
         if self._attachment:
             self._attachment.require_drawable(ordinal)
             return attached.products_of(engine.stage, ordinal)
-        # The demo's back end, whose steps are timed, and whose scene has no such settings.
+        # Only the demo's back end gets here. Its steps are timed and it needs no product settings, so skip those reads.
         return engine.scene.products or attached.products_of(engine.stage, ordinal, with_settings=False)
 
     def _set_for_each(self, prims: Sequence[object], values: Any, kind: str) -> Operation:

@@ -9,8 +9,8 @@ from ovrtx_device._core.prim_paths import lineage
 from ovrtx_device.testing._doubles.types import PrimMode
 from ovrtx_device.testing._doubles.usda import Layers, Prim, Product, find_products
 
-# What a prim can have without its text saying so: the attributes of USD's geometry, light and render schemas, and the
-# renderer's own. They are not told apart by prim type.
+# The attributes that a prim can have without authoring them: those of USD's geometry, light and render schemas, and the
+# renderer's own. The list is the same for every prim type.
 _BUILT_IN = re.compile(
     r"""accelerations|angularVelocities|aspectRatioConformPolicy|axis|basis|camera|clipping(Planes|Range)|dataType
     |(corner|crease)(Indices|Lengths|Sharpnesses)|(curve|face)VertexCounts|dataWindowNDC|disable(DepthOfField|MotionBlur)
@@ -51,7 +51,7 @@ class Scene:
         self._replace({path: prim for path, prim in self.prims.items() if path not in before} | self._layers.prims())
 
     def clone(self, source: str, targets: list[str]) -> dict[str, str]:
-        """Copy a prim and what is below it. Returns the original of each new prim."""
+        """Copy a prim and its descendants. Returns the path of each new prim's original, keyed by the new path."""
         if source not in self.prims:
             raise RuntimeError(f"There is no prim {source} to clone.")
         if taken := [target for target in targets if target in self.prims]:
@@ -81,12 +81,15 @@ class Scene:
         return found
 
     def may_have(self, path: str, *, beside: str) -> bool:
-        """Whether the prim is there, or could come from a layer that is not read, as the one ``beside`` it could."""
+        """Whether the prim exists, or could come from a layer that the double does not read.
+
+        It could if one of its ancestors, or the prim at the path ``beside``, is composed from other layers.
+        """
         near = (self.prims[other] for other in (*lineage(path), beside) if other in self.prims)
         return path in self.prims or any(prim.is_composed for prim in near)
 
     def _has(self, path: str, attribute: str) -> bool:
-        """False only where the text leaves no doubt, since nothing is composed and no shader is read."""
+        """Whether the prim may have the attribute. True when in doubt: the double reads no other layer or shader."""
         prim = self.prims[path]
         return bool(
             _BUILT_IN.fullmatch(attribute)

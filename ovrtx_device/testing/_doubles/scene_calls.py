@@ -71,7 +71,7 @@ class Renderer:
 
     @recorded
     def update_from_usd_time_async(self, usd_time: float) -> Operation:
-        """Changes no value, since none is loaded from USD."""
+        """Changes nothing, since the double loads no attribute values from USD."""
         self._engine.begin_scene_call("Renderer.update_from_usd_time")
         return Operation(self._engine)
 
@@ -170,7 +170,7 @@ class Renderer:
         cuda_stream: int | None = None,
         cuda_event: int | None = None,
     ) -> Operation:
-        """Gives a NumPy array, which is the DLPack tensor that ovrtx promises and more, or else ``dest``."""
+        """The result is ``dest`` if that is given. Otherwise it is a NumPy array, where ovrtx promises only DLPack."""
         engine = self._engine
         engine.begin_scene_call("Renderer.read_attribute")
         values = self._read(prim_paths, attribute_name)

@@ -1,4 +1,4 @@
-"""What the renderers of one ``ovrtx_doubles`` block share."""
+"""The state that all renderers in one ``ovrtx_doubles`` block share."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ovrtx_device.testing._intercept.ovstage.committed import CommittedCopies
 from ovrtx_device.testing._intercept.ovstage.history import Stages
 
 Painter = Callable[[Callable[[list[str], str], wp.array], dict[str, wp.array]], None]
-"""Given a reader of (paths, attribute) and the images by source name, it queues the work that fills the images."""
+"""A callback that queues the work that fills the images.
+
+Its arguments are a function ``read(paths, attribute)`` that reads the scene, and the images by source name.
+"""
 
 
 @dataclass
@@ -20,13 +23,13 @@ class State:
     version: tuple[int, int, int]
     committed: CommittedCopies = field(default_factory=dict)
     on_exit: list[Callable[[], None]] = field(default_factory=list)
-    """Run when the block ends, last first."""
+    """Callbacks to run when the block ends, in reverse order."""
     stages: Stages = field(default_factory=Stages)
     pixels: Callable[[str, tuple[int, ...]], Any] | None = None
     painter: Painter | None = None
     """Draws the images, in place of ``pixels``."""
     is_strict: bool = True
-    """False for the demo's back end, which runs outside any block, and refuses nothing that it can carry out."""
+    """False for the demo's back end, which runs outside any block and skips the errors for misuse it can tolerate."""
 
 
 states: list[State] = []

@@ -11,12 +11,12 @@ from ovrtx_device.testing._doubles.streams import gather
 
 
 class Store:
-    """The latest value of each attribute of each prim, as flat scalars. Call it with the renderer's stream current."""
+    """The latest value of each attribute of each prim, as flat scalars. Use it with the renderer's stream current."""
 
     def __init__(self, device: wp.Device) -> None:
         self.device = device
         self._values: dict[tuple[str, str], tuple[wp.array, int, int]] = {}  # an array, and a range of it
-        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # of one value, by attribute and then by prim
+        self._shapes: dict[str, dict[str, tuple[int, ...]]] = {}  # each value's shape, by attribute and then by prim
 
     def write(
         self,
@@ -26,7 +26,7 @@ class Store:
         shape: tuple[int, ...],
         in_use: list[object],
     ) -> None:
-        """Copy in one flat array for each prim, or one for all of them in equal parts. ``None`` skips a prim."""
+        """Copy ``rows`` in: a flat array for each prim, or one array to split equally. A ``None`` path is skipped."""
         total = sum(row.size for row in rows)
         sizes = [row.size for row in rows] if len(rows) == len(paths) else [total // len(paths)] * len(paths)
         column = gather(rows, self.device, in_use)
@@ -57,7 +57,7 @@ class Store:
         return [self._values[attribute, path] for path in paths]
 
     def read(self, paths: list[str], attribute: str, in_use: list[object]) -> wp.array:
-        """The prims' scalars, one prim after the other."""
+        """The prims' values, concatenated into one flat array."""
         runs: list[tuple[wp.array, int, int]] = []
         for column, start, end in self.rows(paths, attribute):
             if runs and runs[-1][0] is column and runs[-1][2] == start:

@@ -1,4 +1,4 @@
-"""The stream on which the double works, and the fences between it and a caller's raw handles."""
+"""The double's own CUDA streams, and their synchronisation with the raw stream and event handles that callers pass."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SCOPES_KEPT = 32
 
 
 def _gpu_of(stream: int, default: wp.Device) -> wp.Device:
-    """The GPU that a caller's stream belongs to. Handle 1 names none, and is taken as ``default``'s."""
+    """The GPU that a caller's stream belongs to. Handle 1, the default stream, is assumed to be on ``default``."""
     if stream == 1 or wp.get_cuda_device_count() == 1:
         return default
     if driver := running_driver():
@@ -33,7 +33,7 @@ def _gpu_of(stream: int, default: wp.Device) -> wp.Device:
 
 
 def non_blocking_stream(device: wp.Device) -> wp.Stream:
-    """A stream that is not ordered against the default one. Warp makes only the other kind."""
+    """Create a stream that does not synchronise with the default stream. Warp itself creates only blocking streams."""
     if driver := running_driver():
         return wp.Stream(device, cuda_stream=driver.create_stream(device.ordinal, blocking=False))
     handle = ctypes.c_void_p()
@@ -45,7 +45,7 @@ def non_blocking_stream(device: wp.Device) -> wp.Stream:
 
 
 class ConsumerStream:
-    """Where the double works on one device. On the CPU there is no stream, and everything happens at once."""
+    """The double's stream on one device. On the CPU there is no stream, and all work runs immediately."""
 
     def __init__(self, device: wp.Device) -> None:
         self.device = device
@@ -55,9 +55,10 @@ class ConsumerStream:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[list[object]]:
-        """A scope in which Warp works on this stream, not ordered against the caller's stream in either direction.
+        """Make this stream current, without synchronising with the caller's stream on entry or on exit.
 
-        Add the arrays that the work uses to the list that this yields: Warp's frees do not wait for this stream.
+        Add the arrays that the work uses to the yielded list, which keeps them alive until the work is done. Warp's
+        frees do not wait for this stream.
         """
         in_use: list[object] = []
         try:
@@ -72,7 +73,7 @@ class ConsumerStream:
         _release_oldest(self._kept, 0)
 
     def wait_for(self, stream: int | None, event: int | None) -> None:
-        """Order this stream behind a caller's stream and event. 0 and ``None`` both mean that there is none."""
+        """Make this stream wait for a caller's stream and event. 0 and ``None`` both mean that there is none."""
         if not self.stream or has_ended(self.device):
             return
         if stream:
@@ -86,7 +87,7 @@ class ConsumerStream:
         return self.stream.record_event() if self.stream else None
 
     def to_host(self, array: wp.array) -> wp.array:
-        """Blocks for this stream alone. ``numpy()`` would wait for the caller's blocking streams too."""
+        """Copy to the host, waiting only for this stream. ``numpy()`` would also wait for all blocking streams."""
         host = wp.empty(array.shape, array.dtype, "cpu")
         wp.copy(host, array, stream=self.stream)
         host_wait(self.record_event())
@@ -100,7 +101,7 @@ def _release_oldest(kept: collections.deque[tuple[wp.Event | None, list[object]]
 
 
 def make_wait(stream: int, event: wp.Event | None) -> None:
-    """Order a caller's stream behind ``event``. Wrapping the handle in a ``wp.Stream`` would disturb its owner."""
+    """Make a caller's stream wait for ``event``. Wrapping the handle in a ``wp.Stream`` would disturb its owner."""
     if event is not None and not has_ended(event.device):
         with wp.ScopedDevice(event.device):
             wp.Stream.wait_event(SimpleNamespace(cuda_stream=stream), event)
@@ -112,7 +113,7 @@ def host_wait(event: wp.Event | None) -> None:
 
 
 def gather(rows: list[wp.array], device: wp.Device, in_use: list[object]) -> wp.array:
-    """A copy of flat arrays, one after the other. It does not keep ``rows`` alive: that is their owner's job."""
+    """Concatenate flat arrays into a new one. The owner of ``rows`` must keep them alive until the copies finish."""
     column, end = wp.empty(sum(row.size for row in rows), rows[0].dtype, device), 0
     in_use.append(column)
     for row in rows:
@@ -123,7 +124,7 @@ def gather(rows: list[wp.array], device: wp.Device, in_use: list[object]) -> wp.
 
 
 def peek(array: wp.array, start: int, end: int) -> NDArray[Any]:
-    """A host copy of part of a flat array. On a simulated GPU it orders nothing, so looking cannot hide a race."""
+    """Copy part of a flat array to the host. On a simulated GPU this does not synchronise, so it hides no race."""
     device = array.device
     if has_ended(device) or (device.is_cuda and running_driver()):
         device = "cpu"

@@ -1,4 +1,4 @@
-"""DLPack in both directions: the tensors that the renderer lends out, and those that it is given."""
+"""Exports the double's memory through DLPack, and imports the DLPack tensors that callers pass."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ class _HostView(np.ndarray):  # type: ignore[type-arg, unused-ignore]
 
 
 class Tensor:
-    """Memory that is lent through DLPack. A render's memory is read-only, and its views keep their lender alive."""
+    """Memory that is exported through DLPack. Rendered output is read-only, and its views keep this object alive."""
 
     _is_rendered = False
 
     def _memory(self) -> Memory:
-        """Raises ``RuntimeError`` if there is nothing to lend."""
+        """Raises ``RuntimeError`` if there is no memory to export, as after an unmap."""
         raise NotImplementedError
 
     @property
@@ -53,14 +53,15 @@ class Tensor:
         return self._memory().__dlpack_device__()
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        """Orders nothing: ovrtx ignores ``stream``."""
+        """Does not synchronise, because ovrtx ignores ``stream``."""
         if options.get("copy"):
-            raise BufferError("ovrtx lends its memory, and cannot export a copy of it.")
+            raise BufferError("ovrtx exports only views of its memory, and cannot export a copy.")
         memory, lender = self._memory(), self if self._is_rendered else None
         if isinstance(memory, np.ndarray):
             host = memory.view(_HostView)
             host.lender = lender
-            host.flags.writeable = not (self._is_rendered and options.get("max_version"))  # older capsules cannot say
+            # Only a versioned DLPack capsule can be marked read-only.
+            host.flags.writeable = not (self._is_rendered and options.get("max_version"))
             return host.__dlpack__(**options)
         return wp.to_dlpack(_view(memory, memory.shape, lender))
 
@@ -71,7 +72,10 @@ def scalar_in(array: wp.array) -> np.dtype[Any]:
 
 
 def borrow(tensor: Any, stream: int | None) -> wp.array:
-    """A caller's tensor as scalars. ovrtx passes ``stream`` on to a GPU tensor, whose library may then order it."""
+    """View a caller's tensor as a Warp array of scalars.
+
+    As ovrtx does, this passes ``stream`` to a GPU tensor's ``__dlpack__``, which may make that stream wait.
+    """
     if not hasattr(tensor, "__dlpack__"):
         raise TypeError(f"Expected a tensor with __dlpack__, found {type(tensor).__name__}.")
     if isinstance(tensor, np.ndarray) and tensor.flags.c_contiguous and not tensor.flags.writeable:
@@ -88,7 +92,7 @@ def borrow(tensor: Any, stream: int | None) -> wp.array:
 
 
 def flat(array: wp.array) -> wp.array:
-    """Unlike ``flatten``, it takes any stride on an axis of length 1."""
+    """A flat view of ``array``. Unlike ``flatten``, this accepts any stride on an axis of length 1."""
     return _view(array, (array.size,), None)
 
 

@@ -1,4 +1,4 @@
-"""Refusing the parts of ovrtx that the double does not model."""
+"""Raises ``NotModelledError`` for the parts of ovrtx that the double does not model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def not_modelled(what: str) -> NoReturn:
 
 
 def unmodelled_call(what: str) -> Any:
-    """A function or a method that the double has by name, and that raises ``NotModelledError`` when it is called."""
+    """Make a placeholder function or method that raises ``NotModelledError`` when it is called."""
 
     def call(*args: Any, **options: Any) -> NoReturn:
         not_modelled(what)

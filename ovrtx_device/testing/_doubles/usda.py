@@ -1,4 +1,4 @@
-"""Just enough of USDA to find the prims and the render products. It composes nothing."""
+"""A minimal USDA parser that finds prims and render products. It does no USD composition."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Product:
     height: int
     device_ids: list[int]
     sources: dict[str, str] = field(default_factory=dict)  # each render var's path, and its sourceName
-    window: Sequence[float] = ()  # dataWindowNDC: left, bottom, right and top, as parts of the resolution
+    window: Sequence[float] = ()  # dataWindowNDC: left, bottom, right and top, as fractions of the resolution
     render_mode: str = ""
     cameras: list[str] = field(default_factory=list)
     eco_mode: bool = True
@@ -43,7 +43,7 @@ class Product:
     graph_outputs: set[str] = field(default_factory=set)  # the render vars that a sensor processing graph fills
 
     def image_size(self) -> tuple[int, int]:
-        """The rows and columns of the pixels whose centres are in the window, which is USD's rule."""
+        """The image's height and width. By USD's rule, it has the pixels whose centres are in the crop window."""
         left, bottom, right, top = self.window or (0, 0, 1, 1)
         rows, columns = (
             max(0, math.ceil(high * pixels - 0.5) - math.ceil(low * pixels - 0.5))
@@ -134,7 +134,7 @@ class Layers:
 
 
 def _referenced(usda: str, prims: dict[str, Prim], target: str) -> dict[str, Prim]:
-    """The layer's default prim and what is below it, moved to ``target``. Relationships that leave it are dropped."""
+    """The layer's default prim and its descendants, moved to ``target``. Relationships to other prims are dropped."""
     default = re.search(r'\bdefaultPrim\s*=\s*"/?([^"]+)"', usda)
     if default is None:
         return {target: Prim(None, is_composed=True)}

@@ -1,4 +1,4 @@
-"""Copying values into the renderer's own scene, for bindings, mappings and one-off writes alike."""
+"""Copies values into the renderer's own scene, for bindings, mappings and one-off writes."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ class Target:
         if options.data_access == DataAccess.SYNC and any(row.device.is_cuda for row in rows):
             raise RuntimeError("GPU data needs DataAccess.ASYNC.")
         done = self.commit(rows, element.shape, stream, event, options.dirty_bits)
-        # Given a stream, the wait orders that stream behind the copy and leaves the copy running.
+        # If the caller gave a stream, the wait makes that stream wait for the copy, and does not block the host.
         finish = functools.partial(make_wait, stream, done) if stream else functools.partial(host_wait, done)
         return Operation(self.engine, finish, rows)
 
@@ -127,7 +127,7 @@ class Target:
         event: int | None,
         dirty_bits: bytes | None = None,
     ) -> wp.Event | None:
-        """Queue the copy of ``rows`` into the store behind the caller's fence. Returns the event of its end."""
+        """Queue a copy of ``rows`` into the store, after ``stream`` and ``event``. Returns its completion event."""
         engine, paths, rows = self.engine, self._dirty(dirty_bits), [flat(row) for row in rows]
         source = engine.stream_on(rows[0].device.ordinal) if rows[0].device.is_cuda else engine.home
         source.wait_for(stream, event)

@@ -1,6 +1,6 @@
-"""What this library believes about ovrtx and ovstage, as checks that run on the real ones and on the ovrtx double.
+"""Checks this library's assumptions about ovrtx and ovstage, on the real libraries and on the ovrtx double.
 
-``python -m ovrtx_device.testing.contract`` runs them on everything that is installed.
+``python -m ovrtx_device.testing.contract`` runs the checks on everything that is installed.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ __all__ = ["Outcome", "check_ovrtx", "check_ovstage"]
 def check_ovrtx(ovrtx: ModuleType, device: wp.Device) -> list[Outcome]:
     """Run the checks on the module ``ovrtx``, real or double, on the resolved ``device``. Blocks.
 
-    One renderer works on its own scene. Then another draws tiled cameras from an attached stage, if there is ovstage.
+    The first checks use a renderer's own scene. If ovstage is installed, a second renderer then draws tiled cameras
+    from an attached stage.
 
     Raises:
         TypeError: ``device`` is not resolved. A check that fails raises nothing: its outcome has the error.
@@ -35,7 +36,7 @@ def check_ovrtx(ovrtx: ModuleType, device: wp.Device) -> list[Outcome]:
     outcomes = _ovrtx.checks.run(ovrtx, device)
     try:
         return outcomes + _attached.checks.run(ovrtx, device, _attached.reason_to_skip(ovrtx))
-    except Exception as error:  # what the first renderer showed still stands
+    except Exception as error:  # keep the first renderer's outcomes
         return [*outcomes, Outcome("a renderer on a stage starts and ends cleanly", error)]
 
 

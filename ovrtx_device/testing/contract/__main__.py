@@ -27,7 +27,10 @@ def _with_doubles(name: str, version: str | None, device: wp.Device | None) -> l
 
 
 def _subjects(device: wp.Device) -> Iterator[tuple[str, Callable[[], list[Outcome]] | str]]:
-    """Each subject's title, and how to check it or why it cannot be. Each is to be used before the next is taken."""
+    """Yield a title for each library and device, with a function that checks it or the reason to skip it.
+
+    Call each function before taking the next item, because the functions refer to the loop variables.
+    """
     for name, check in _CHECKS.items():
         if importlib.util.find_spec(name) is None:
             yield f"real {name}", "it is not installed"

@@ -1,4 +1,4 @@
-"""The checks of the path that this library recommends: an attached stage, and tiled cameras moved from the GPU."""
+"""Contract checks of the recommended use of ovrtx: an attached stage, with tiled cameras moved from the GPU."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def Xform "World" {{
 
 
 def _paint_heights(read: Callable[[list[str], str], wp.array], images: dict[str, wp.array]) -> None:
-    """What ovrtx is believed to draw, for the double, which draws nothing by itself."""
+    """Fill the double's depth image with what ovrtx is expected to draw. The double draws no scene by itself."""
     xforms = read(_CAMERAS, "omni:xform")
     wp.synchronize_device(xforms.device)
     grid = np.append(xforms.numpy().reshape(-1, 4, 4)[:, 3, 2], math.inf).reshape(_ROWS, _COLUMNS)
@@ -154,7 +154,7 @@ def a_step_is_refused_while_a_later_write_is_unsealed(scene: TiledScene) -> None
 
 
 @checks.anywhere
-def an_attached_renderer_takes_no_writes_of_its_own(scene: TiledScene) -> None:
+def an_attached_renderer_refuses_direct_writes(scene: TiledScene) -> None:
     with raises(RuntimeError):
         scene.renderer.write_attribute(_CAMERAS[:1], "omni:xform", np.eye(4).reshape(1, 4, 4))
 

@@ -1,4 +1,4 @@
-"""How checks are listed and run, and what they share."""
+"""Registers and runs the contract checks, and holds the helpers that they share."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ovrtx_device.testing._doubles.streams import non_blocking_stream
 from ovrtx_device.testing._simulation.running import running_driver
 
 _Scene = TypeVar("_Scene")
-_LATE = 1_000_000  # dependent sines: long enough that a consumer which does not wait gets there first
+_LATE = 1_000_000  # iterations of _busy_wait: enough that a consumer which does not wait runs before the producer
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,11 @@ class Outcome:
     claim: str
     error: Exception | None = None
     skipped: str | None = None
-    """Why it could not run."""
+    """The reason that the check could not run."""
 
 
 class Checks(Generic[_Scene]):
-    """Functions whose names are claims. They share one scene, since a real renderer is slow to start."""
+    """A list of checks, each named for the claim that it tests. They share a scene: a real renderer starts slowly."""
 
     def __init__(self, scene: Callable[[Any, wp.Device], contextlib.AbstractContextManager[_Scene]]) -> None:
         self._scene = scene
@@ -66,7 +66,7 @@ class Checks(Generic[_Scene]):
 
 
 def _release_locals(error: Exception, callers_error: BaseException | None) -> None:
-    """Drop a failed check's variables from its traceback, so that its mappings go before the renderer does.
+    """Clear a failed check's variables from its traceback, so that its mappings are freed before the renderer is.
 
     The traceback keeps its files and lines. An error that the caller was already handling is left as it is.
     """
@@ -83,7 +83,7 @@ def _claim_of(check: Callable[..., None]) -> str:
 
 
 def expect(found: Any, expected: Any) -> None:
-    """Not ``assert``, which ``python -O`` removes."""
+    """Raise unless the values are equal. An ``assert`` would be removed by ``python -O``."""
     if not (np.array_equal(found, expected) if isinstance(expected, np.ndarray) else found == expected):
         raise AssertionError(f"Expected {expected!r}, found {found!r}.")
 
@@ -100,7 +100,7 @@ def raises(kind: type[Exception], text: str = "") -> Iterator[None]:
 
 
 def transforms(x: float) -> Any:
-    """Two translations that differ, from each other and for each ``x``."""
+    """Two translation matrices, by ``x`` and by ``-x`` along the x axis."""
     matrices = np.stack([np.eye(4), np.eye(4)])
     matrices[:, 3, 0] = (x, -x)
     return matrices
@@ -116,7 +116,10 @@ def _busy_wait(state: wp.array[float], steps: int):  # type: ignore[no-untyped-d
 
 @contextlib.contextmanager
 def late_stream(device: wp.Device, *, default: bool = False) -> Iterator[Callable[[], wp.Stream]]:
-    """Make a non-blocking stream (or the default one) current. Calling what is yielded holds it up and returns it."""
+    """Make a new non-blocking stream, or the default stream, current.
+
+    Yields a function that delays the stream with a slow kernel, and returns the stream.
+    """
     state = wp.zeros(1, dtype=float, device=device)
     wp.launch(_busy_wait, 1, [state, 1], device=device)
     wp.synchronize_device(device)

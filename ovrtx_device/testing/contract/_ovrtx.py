@@ -1,4 +1,4 @@
-"""The checks of ovrtx, on one small scene."""
+"""Contract checks of ovrtx's bindings and outputs, on one small scene."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class BindingScene:
         return self.binding.map(device=self.ovrtx.Device.CUDA, device_id=self.device.ordinal)
 
     def render_vars(self) -> Any:
-        self._products = self.renderer.step({_PRODUCT}, 1 / 60)  # the outputs live only as long as this does
+        self._products = self.renderer.step({_PRODUCT}, 1 / 60)  # the outputs are valid only while this is kept
         return self._products[_PRODUCT].frames[-1].render_vars
 
     def color(self) -> Any:
@@ -74,7 +74,7 @@ class BindingScene:
     def close(self) -> None:
         self._products = None
         self.binding.unbind()
-        gc.collect()  # the errors that checks expect refer to mappings, which have to go before the renderer does
+        gc.collect()  # expected errors hold references to mappings, which must be freed before the renderer is
 
 
 @contextlib.contextmanager
@@ -103,7 +103,7 @@ def the_enums_have_the_values_that_this_library_sends(scene: BindingScene) -> No
 
 
 @checks.anywhere
-def a_binding_states_its_type(scene: BindingScene) -> None:
+def a_binding_exposes_its_dtype_and_shape(scene: BindingScene) -> None:
     binding, code = scene.binding, scene.binding.dtype.code
     expect((getattr(code, "value", code), binding.dtype.bits, binding.dtype.lanes), (2, 64, 16))
     expect((tuple(binding.shape), binding.is_array), ((4, 4), False))
@@ -160,7 +160,7 @@ def leaving_a_mapping_commits_even_after_an_error(scene: BindingScene) -> None:
 
 
 @checks.anywhere
-def a_mapping_ends_once(scene: BindingScene) -> None:
+def unmap_can_be_repeated_and_an_unmapped_mapping_cannot_be_used(scene: BindingScene) -> None:
     mapping = scene.binding.map(device=scene.ovrtx.Device.CPU)
     wp.from_dlpack(mapping.tensor, dtype=wp.mat44d).assign(transforms(5))
     with raises(ValueError):
@@ -212,7 +212,7 @@ def outputs_are_keyed_by_source_name_before_0_5_and_by_path_after(scene: Binding
 
 
 @checks.anywhere
-def color_is_rows_of_four_bytes(scene: BindingScene) -> None:
+def color_is_height_by_width_by_four_bytes(scene: BindingScene) -> None:
     pixels = scene.pixels(scene.color())
     expect((pixels.shape, pixels.dtype), ((_HEIGHT, _WIDTH, 4), np.uint8))
 

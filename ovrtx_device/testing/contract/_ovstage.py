@@ -1,4 +1,4 @@
-"""The checks of ovstage. Each writes an attribute of its own, on the same two prims."""
+"""Contract checks of ovstage. Each check writes an attribute of its own, on the same two prims."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class StageScene:
         return [rows[index] for index in sorted(rows)]
 
     def tensor(self, values: Any, dtype: Any, lanes: int) -> Any:
-        """A descriptor of ``values`` on the device, with the data already there."""
+        """Upload ``values``, wait for the upload, and return a ``DLTensor`` that describes them."""
         array = wp.array(values, dtype=dtype, device=self.device)
         wp.synchronize_device(self.device)
         return self.describe(array, lanes)
@@ -70,21 +70,21 @@ def _flat(x: float) -> Any:
 
 
 @checks.anywhere
-def matrices_go_in_as_sixteen_lanes(scene: StageScene) -> None:
+def matrices_are_written_as_sixteen_lanes(scene: StageScene) -> None:
     matrix = scene.ovstage.AttributeSemantic.MATRIX
     scene.write("omni:xform", scene.tensor(transforms(1), wp.mat44d, 16), semantic=matrix).wait()
     expect(scene.read("omni:xform"), _flat(1))
 
 
 @checks.anywhere
-def a_bare_warp_array_is_taken_too(scene: StageScene) -> None:
+def a_warp_array_is_accepted_without_a_descriptor(scene: StageScene) -> None:
     array = wp.array(transforms(2), dtype=wp.mat44d, device=scene.device)
     scene.write("bare", array, cuda_stream=stream_handle(scene.device)).wait()
     expect(scene.read("bare"), _flat(2))
 
 
 @checks.anywhere
-def an_array_attribute_takes_one_tensor_a_prim(scene: StageScene) -> None:
+def an_array_attribute_takes_one_tensor_for_each_prim(scene: StageScene) -> None:
     rows = [scene.tensor(np.full((n, 3), n), wp.vec3f, 3) for n in (1, 2)]
     scene.write("points", rows, is_array=True, semantic=scene.ovstage.AttributeSemantic.POINT).wait()
     expect(scene.read("points"), [[1] * 3, [2] * 6])
@@ -106,7 +106,7 @@ def a_batch_writes_several_attributes(scene: StageScene) -> None:
 
 
 @checks.anywhere
-def the_source_is_free_once_the_wait_returns(scene: StageScene) -> None:
+def the_source_can_be_overwritten_once_the_wait_returns(scene: StageScene) -> None:
     array = wp.array(transforms(3), dtype=wp.mat44d, device=scene.device)
     scene.write("copied", scene.describe(array, 16), cuda_stream=stream_handle(scene.device)).wait()
     array.zero_()
@@ -114,7 +114,7 @@ def the_source_is_free_once_the_wait_returns(scene: StageScene) -> None:
 
 
 @checks.anywhere
-def an_operation_is_waited_for_once(scene: StageScene) -> None:
+def a_second_wait_for_an_operation_raises(scene: StageScene) -> None:
     operation = scene.write("once", np.zeros(2, np.float32))
     operation.wait()
     with raises(RuntimeError, "already been waited"):
@@ -122,7 +122,7 @@ def an_operation_is_waited_for_once(scene: StageScene) -> None:
 
 
 @checks.anywhere
-def a_write_at_the_floor_is_refused_and_only_its_wait_says_why(scene: StageScene) -> None:
+def a_write_at_the_write_floor_is_refused_and_only_its_wait_gives_the_reason(scene: StageScene) -> None:
     operation = scene.write("late", np.zeros(2, np.float32), ordinal=scene.seal())
     expect(operation.ok, False)
     scene.seal()
@@ -131,7 +131,7 @@ def a_write_at_the_floor_is_refused_and_only_its_wait_says_why(scene: StageScene
 
 
 @checks.anywhere
-def the_floor_never_goes_down(scene: StageScene) -> None:
+def the_write_floor_never_goes_down(scene: StageScene) -> None:
     first, second = scene.seal(), scene.seal()
     scene.stage.advance_write_floor(first).wait()
     with raises(RuntimeError, "WRITE_FLOOR_VIOLATION"):
@@ -139,7 +139,7 @@ def the_floor_never_goes_down(scene: StageScene) -> None:
 
 
 @checks.anywhere
-def a_write_is_read_only_once_sealed_and_the_last_one_wins(scene: StageScene) -> None:
+def a_write_cannot_be_read_until_sealed_and_the_last_write_wins(scene: StageScene) -> None:
     for value in (1, 2):
         scene.write("sealed", np.full(2, value, np.float32)).wait()
     with raises(RuntimeError, "unsealed"):
@@ -173,7 +173,7 @@ def a_released_query_takes_no_writes(scene: StageScene) -> None:
 
 
 @checks.anywhere
-def a_destroyed_stage_says_so(scene: StageScene) -> None:
+def a_call_on_a_destroyed_stage_raises(scene: StageScene) -> None:
     stage = scene.ovstage.Stage("destroyed")
     stage.destroy()
     stage.destroy()
@@ -183,7 +183,8 @@ def a_destroyed_stage_says_so(scene: StageScene) -> None:
 
 def _late_write(scene: StageScene, attribute: str, fence: Any, *, default: bool = False) -> None:
     fresh, source = (wp.array(transforms(x), dtype=wp.mat44d, device=scene.device) for x in (9, 4))
-    tensor = scene.describe(source, 16)  # before the fill: making it orders the default stream behind the current one
+    # Make the DLTensor before the fill, because making it causes the default stream to wait for the current stream.
+    tensor = scene.describe(source, 16)
     scene.write(attribute, tensor, cuda_stream=stream_handle(scene.device)).wait()  # set-up costs would hide a race
     scene.seal()
     with late_stream(scene.device, default=default) as hold_up:

@@ -1,4 +1,4 @@
-"""The contract holds for the double and for what is installed, and its checks can fail."""
+"""The double and the installed libraries pass the contract checks, and deliberately broken doubles fail them."""
 
 import importlib
 import itertools
@@ -33,7 +33,7 @@ def failures(outcomes):
     return {outcome.claim: outcome.error for outcome in outcomes if outcome.error}
 
 
-def require_kept(outcomes, device):
+def require_contract_passed(outcomes, device):
     assert failures(outcomes) == {}
     assert sum(not outcome.skipped for outcome in outcomes) >= 13
     assert any(outcome.skipped for outcome in outcomes) == device.is_cpu
@@ -48,29 +48,29 @@ def ignore_fences(monkeypatch):
 @SUBJECTS
 def test_the_double_and_wrapped_ovstage_pass_on_a_simulated_gpu(name, version):
     with simulated_gpus(2) as gpus, ovrtx_doubles(version) as doubles:
-        require_kept(CHECKS[name](getattr(doubles, name), gpus.devices[1]), gpus.devices[1])
+        require_contract_passed(CHECKS[name](getattr(doubles, name), gpus.devices[1]), gpus.devices[1])
 
 
 @SUBJECTS
 def test_the_double_and_wrapped_ovstage_pass_on_a_real_device(name, version, device):
     with ovrtx_doubles(version) as doubles:
-        require_kept(CHECKS[name](getattr(doubles, name), device), device)
+        require_contract_passed(CHECKS[name](getattr(doubles, name), device), device)
 
 
 @pytest.mark.ovstage
 def test_real_ovstage_passes_the_contract(device):
-    require_kept(check_ovstage(importlib.import_module("ovstage"), device), device)
+    require_contract_passed(check_ovstage(importlib.import_module("ovstage"), device), device)
 
 
 @pytest.mark.gpu
 @pytest.mark.ovrtx
 def test_real_ovrtx_passes_the_contract():
     device = wp.get_device("cuda:0")
-    require_kept(check_ovrtx(importlib.import_module("ovrtx"), device), device)
+    require_contract_passed(check_ovrtx(importlib.import_module("ovrtx"), device), device)
 
 
 @pytest.mark.parametrize("name", CHECKS)
-def test_a_library_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeypatch):
+def test_a_library_that_ignores_fences_fails_the_contract_on_a_simulated_gpu(name, monkeypatch):
     ignore_fences(monkeypatch)
     with pytest.raises(SimulationError), simulated_gpus() as gpus, ovrtx_doubles() as doubles:
         outcomes = CHECKS[name](getattr(doubles, name), gpus.devices[0])
@@ -78,7 +78,7 @@ def test_a_library_that_ignores_fences_fails_it_on_a_simulated_gpu(name, monkeyp
 
 
 @pytest.mark.gpu
-def test_a_double_that_ignores_fences_fails_it_on_a_real_gpu(monkeypatch):
+def test_a_double_that_ignores_fences_fails_the_contract_on_a_real_gpu(monkeypatch):
     ignore_fences(monkeypatch)
     with racing_on_purpose(), ovrtx_doubles() as doubles:
         outcomes = check_ovrtx(doubles.ovrtx, wp.get_device("cuda:0"))
@@ -121,8 +121,8 @@ def lack_a_method(monkeypatch):
         (lack_a_method, AttributeError),
     ],
 )
-def test_a_failed_check_keeps_no_mapping_past_the_renderers_end(break_the_double, kind, cpu, monkeypatch):
-    """The double warns of such a mapping, which is an error here."""
+def test_a_failed_check_frees_its_mappings_before_the_renderer_is_destroyed(break_the_double, kind, cpu, monkeypatch):
+    """The double warns if a mapping is alive at ``destroy()``, and warnings are errors in these tests."""
     break_the_double(monkeypatch)
     with ovrtx_doubles() as doubles:
         [error] = failures(check_ovrtx(doubles.ovrtx, cpu)).values()
@@ -141,13 +141,13 @@ def test_a_failed_check_leaves_alone_the_error_that_its_caller_is_handling(cpu, 
             assert own.obj is cpu
 
 
-def test_a_double_that_discards_a_mapping_fails_it(cpu, monkeypatch):
+def test_a_double_that_discards_a_mapping_fails_the_contract(cpu, monkeypatch):
     with ovrtx_doubles() as doubles:
         monkeypatch.setattr(doubles.ovrtx.AttributeMapping, "__exit__", lambda s, *_: setattr(s, "_buffer", None))
         assert "leaving a mapping commits even after an error" in failures(check_ovrtx(doubles.ovrtx, cpu))
 
 
-def test_a_double_that_fills_tiles_column_by_column_fails_it(cpu, monkeypatch):
+def test_a_double_that_fills_tiles_column_by_column_fails_the_contract(cpu, monkeypatch):
     paint = _attached._paint_heights
 
     def by_columns(read, images):
@@ -158,7 +158,7 @@ def test_a_double_that_fills_tiles_column_by_column_fails_it(cpu, monkeypatch):
         assert "tiles are in the order of the cameras row by row" in failures(check_ovrtx(doubles.ovrtx, cpu))
 
 
-def test_a_stage_write_that_loses_its_fence_fails_it(monkeypatch):
+def test_a_stage_write_without_its_fence_fails_the_contract(monkeypatch):
     with pytest.raises(SimulationError), simulated_gpus() as gpus, ovrtx_doubles() as doubles:
         write, unfenced = doubles.ovstage.Stage.write_attribute, {"cuda_stream": None, "cuda_event": None}
         with monkeypatch.context() as patch:
@@ -214,6 +214,6 @@ def test_the_command_needs_no_pytest():
 
 
 @pytest.mark.parametrize("required", ["gpu", "ovrtx"])
-def test_what_is_required_and_cannot_be_checked_is_status_1(required, capsys):
+def test_the_command_exits_with_1_if_a_requirement_is_unavailable(required, capsys):
     assert main(["--device", "cpu", "--require", required]) == 1
     assert f"--require {required}" in capsys.readouterr().err

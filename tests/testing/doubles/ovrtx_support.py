@@ -34,7 +34,7 @@ def RenderProduct "Render" {{
 
 
 def make_renderer(doubles, usda=None, **settings):
-    """On cuda:1 in a simulation, and otherwise on the CPU or the first GPU."""
+    """Make a renderer with a scene loaded: on cuda:1 in a simulation, and otherwise on the CPU or the first GPU."""
     gpus = "1" if wp.get_cuda_device_count() > 1 else None
     config = doubles.ovrtx.RendererConfig(active_cuda_gpus=gpus, **{"suppress_deprecation_warnings": True} | settings)
     renderer = doubles.ovrtx.Renderer(config)

@@ -1,4 +1,4 @@
-"""What the doubles add to the contract: records, failures, releases of ovrtx, and working with the hand-offs."""
+"""Features of the doubles beyond the contract: call records, injected failures, ovrtx releases and hand-offs."""
 
 import contextlib
 import gc
@@ -41,7 +41,7 @@ def rig_on_second_gpu(fault=None, stream="non-blocking", version="0.5", **option
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("version", ["0.4", "0.5"])
 @pytest.mark.parametrize("kind", ["raw", "buffered", "stage"])
-def test_the_hand_offs_raise_no_alarm(kind, version, stream):
+def test_the_hand_offs_deliver_their_values_with_no_finding(kind, version, stream):
     with rig_on_second_gpu(None, stream, version) as rig, contextlib.ExitStack() as stack:
         device, binding, writer = rig.device, rig.binding, None
         if kind == "buffered":
@@ -108,7 +108,7 @@ def test_a_renderer_on_every_gpu_takes_data_from_the_second():
         assert loose.renderer.read_attribute("omni:xform", ["/Ball"])[0, 3, 0] == 7
 
 
-def test_an_output_can_be_released_behind_a_stream_of_another_gpu():
+def test_an_output_can_be_unmapped_with_a_stream_of_another_gpu():
     with rig_on_second_gpu() as rig:
         loose = Rig(rig.doubles, rig.device, pinned=False)
         mapped = loose.render().map(device=rig.CUDA, sync_stream=stream_handle(rig.device))
@@ -166,14 +166,14 @@ def test_a_cpu_mapping_is_filled_through_numpy():
         assert rig.committed() == 4
 
 
-def test_pixels_are_the_callers_to_choose_and_a_step_can_be_asynchronous():
+def test_an_asynchronous_step_returns_the_image_from_the_pixels_callback():
     with rig_on_second_gpu(pixels=lambda source, shape: np.arange(4) + len(source)) as rig:
         products = rig.renderer.step_async({PRODUCT}, 0.1).wait().fetch()
         color = products[PRODUCT].frames[0].render_vars[f"{PRODUCT}/Color"]
         assert np.from_dlpack(color.map()).tolist() == [[[8, 9, 10, 11]] * 4] * 2
 
 
-def test_a_reference_brings_a_product_that_can_come_back_in_another_size():
+def test_a_referenced_product_can_be_removed_and_added_again_at_another_size():
     layer = """#usda 1.0 (defaultPrim = "P")
         def RenderVar "Outside" { string sourceName = "HdrColor" }
         def RenderProduct "P" { int2 resolution = (%d, 1)  rel orderedVars = [</P/C>, </Outside>]
@@ -195,7 +195,7 @@ def test_a_reference_brings_a_product_that_can_come_back_in_another_size():
             rig.renderer.add_usd_reference_from_string(layer, "New")
 
 
-def test_an_output_dies_with_the_result_of_its_step():
+def test_an_output_cannot_be_mapped_after_its_steps_result_is_freed():
     with rig_on_second_gpu() as rig:
         color = rig.render()
         del rig.products
@@ -204,7 +204,7 @@ def test_an_output_dies_with_the_result_of_its_step():
 
 
 @pytest.mark.parametrize(("version", "is_old"), [("0.4", True), ("0.4.1", True), ("0.5", False), ("0.10", False)])
-def test_the_names_that_release_0_5_removed(version, is_old):
+def test_render_vars_have_name_and_tensor_attributes_only_before_0_5(version, is_old):
     with rig_on_second_gpu(version=version) as rig:
         color = rig.render()
         assert (hasattr(color, "name"), hasattr(color.map(), "tensor")) == (is_old, is_old)
@@ -224,7 +224,7 @@ def test_what_the_doubles_do_not_model_raises(call):
 
 
 @pytest.mark.parametrize("before", [None, object()])
-def test_the_modules_are_put_back_even_after_an_error(before, monkeypatch):
+def test_sys_modules_is_restored_even_after_an_error(before, monkeypatch):
     monkeypatch.setitem(sys.modules, "ovrtx", before)
     if before is None:
         del sys.modules["ovrtx"]

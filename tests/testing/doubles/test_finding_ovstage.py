@@ -53,7 +53,7 @@ def test_the_default_release_goes_with_the_installed_ovstage():
         (None, "0.5.1"),
     ],
 )
-def test_the_release_for_each_ovstage(ovstage, ovrtx):
+def test_each_ovstage_version_selects_the_matching_ovrtx_release(ovstage, ovrtx):
     assert ovrtx_release_for(ovstage) == ovrtx
 
 
@@ -67,7 +67,7 @@ def test_without_ovstage_the_renderers_own_scene_works(no_ovstage):
             _ = doubles.ovstage
 
 
-def test_real_ovstage_insists_on_it_and_replaces_nothing(no_ovstage):
+def test_real_ovstage_option_raises_without_ovstage_and_installs_no_double(no_ovstage):
     before = sys.modules.get("ovrtx")
     with pytest.raises(ModuleNotFoundError, match="pip install ovstage"), ovrtx_doubles(real_ovstage=True):
         pass

@@ -147,7 +147,7 @@ def test_an_output_with_several_tensors_is_read_by_name():
         assert copy.numpy().tolist() == CLOUD["Coordinates"].tolist()
 
 
-def test_each_tensor_of_an_output_is_released_behind_its_fence():
+def test_unmapping_without_a_fence_races_with_a_read_of_a_named_tensor():
     with (
         pytest.raises(SimulationError, match=r"(?s)^Race.*ovrtx's reuse"),
         simulated_renderer(usda=scene("PointCloud"), pixels=lambda *_: CLOUD) as (doubles, renderer),
@@ -195,7 +195,7 @@ def test_a_product_has_no_frame_when_pixels_gives_none():
         assert [len(renderer.step({PRODUCT}, 0.1)[PRODUCT].frames) for _ in range(3)] == [1, 0, 1]
 
 
-def test_build_info_comes_with_0_6_and_says_that_it_is_the_doubles():
+def test_build_info_exists_from_0_6_and_identifies_the_double():
     with ovrtx_doubles("0.6.1") as doubles:
         assert dataclasses.asdict(doubles.ovrtx.get_build_info())["build_string"] == "0.6.1+double"
     with ovrtx_doubles("0.5") as doubles:

@@ -1,4 +1,4 @@
-"""What the ovrtx double takes from a render product, in its own scene and in either kind of stage."""
+"""The render product settings that the ovrtx double reads, from its own scene and from an attached stage."""
 
 import contextlib
 
@@ -56,7 +56,7 @@ def loaded(home, settings="", **options):
 
 
 @HOMES
-def test_a_render_var_is_found_through_a_path_that_goes_up(home):
+def test_a_render_var_is_found_through_a_relative_path_with_parent_steps(home):
     with loaded(home) as (_, _, step):
         assert step()[1]["/Vars/Color"].shape == (4, 8, 4)
 

@@ -60,7 +60,7 @@ def test_the_config_has_ovrtxs_fields_and_the_renderer_keeps_a_copy(doubles):
             ovrtx.Renderer(ovrtx.RendererConfig(**wrong))
 
 
-def test_every_blocking_call_has_an_asynchronous_twin_with_its_signature(doubles):
+def test_blocking_and_asynchronous_calls_have_the_same_signature(doubles):
     kind = doubles.ovrtx.Renderer
     twins = [name for name in dir(kind) if name.endswith("_async")]
     assert len(twins) > 20
@@ -136,11 +136,11 @@ def test_an_authored_attribute_exists_only_on_its_own_prim(doubles, renderer):
         ('def OmniLidar "C" {}', "omni:sensor:tickRate"),
     ],
 )
-def test_an_attribute_that_the_text_cannot_rule_out_exists(prim, attribute, doubles):
+def test_an_attribute_that_a_schema_or_reference_could_supply_is_writable(prim, attribute, doubles):
     renderer = make_renderer(doubles, scene(extra=prim))
     renderer.write_attribute(["/World/C"], attribute, np.float32([5]), prim_mode=doubles.ovrtx.PrimMode.MUST_EXIST)
     assert doubles.committed("/World/C", attribute) == 5
-    with pytest.raises(RuntimeError, match="no attribute"):  # the arcs of one prim say nothing of its neighbours
+    with pytest.raises(RuntimeError, match="no attribute"):  # one prim's references do not affect its siblings
         renderer.write_attribute(BALLS, "anything", np.float32([5, 5]), prim_mode=doubles.ovrtx.PrimMode.MUST_EXIST)
 
 
@@ -158,7 +158,7 @@ def test_a_clone_has_the_prims_attributes_and_values_of_its_source(doubles, rend
         renderer.clone_usd("/World", [])
 
 
-def test_a_new_scene_forgets_the_old_ones_values(renderer):
+def test_opening_a_new_scene_clears_the_written_values(renderer):
     renderer.write_attribute(BALLS, "omni:xform", matrices(1))
     renderer.open_usd_from_string(scene())
     with pytest.raises(RuntimeError, match="Nothing has written"):
@@ -189,7 +189,7 @@ def test_tokens_and_paths_are_written_as_text(doubles, renderer):
     binding.unbind()
 
 
-def test_a_matrix_semantic_wants_square_values_and_a_shape_takes_any_axes(doubles, renderer):
+def test_flat_rows_are_refused_with_a_matrix_semantic_and_accepted_with_a_shape(doubles, renderer):
     semantics = doubles.ovrtx.Semantic
     shaped = renderer.bind_attribute(BALLS, "omni:xform", "float64", (4, 4))
     shaped.write(matrices(1).reshape(2, 16))
@@ -204,7 +204,7 @@ def test_a_matrix_semantic_wants_square_values_and_a_shape_takes_any_axes(double
     shaped.unbind()
 
 
-def test_the_matrix_semantic_came_with_0_6():
+def test_the_matrix_semantic_is_refused_before_0_6():
     with ovrtx_doubles("0.5") as doubles, pytest.raises(ValueError, match=r"0\.6"):
         make_renderer(doubles).bind_attribute(BALLS, "omni:xform", semantic=doubles.ovrtx.Semantic.MATRIX)
 
@@ -221,7 +221,7 @@ def test_a_binding_with_lanes_can_be_mapped_but_takes_no_tensor_without_them(dou
     binding.unbind()
 
 
-def test_it_takes_what_ovrtx_takes(doubles, renderer):
+def test_writes_accept_read_only_boolean_and_empty_arrays(doubles, renderer):
     frozen = matrices(2)
     frozen.flags.writeable = False
     renderer.write_attribute(BALLS[:1], "omni:xform", np.eye(4)[None])
@@ -306,7 +306,7 @@ def test_a_read_into_a_gpu_array_is_ordered_on_its_stream_both_ways():
         run(stream_handle, waits=False)
 
 
-def test_a_removed_prim_takes_its_values_with_it(renderer):
+def test_removing_a_prim_deletes_its_values(renderer):
     layer = '#usda 1.0\n(\n defaultPrim = "A"\n)\ndef Sphere "A" {\n}'
     reference = renderer.add_usd_reference_from_string(layer, "/A")
     renderer.write_attribute(["/A", BALLS[0]], "radius", np.array([2.0, 3.0]))

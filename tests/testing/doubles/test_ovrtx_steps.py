@@ -110,7 +110,7 @@ def test_a_step_that_is_dropped_or_not_fetched_warns():
         renderer.destroy()
 
 
-def test_bindings_can_be_written_under_a_step_because_ovrtx_queues_both():
+def test_bindings_can_be_written_during_a_step_because_ovrtx_queues_both():
     with simulated_renderer() as (doubles, renderer):
         binding, operation = bind(renderer), renderer.step_async({PRODUCT}, 0.1)
         binding.write(matrices(3))
@@ -189,7 +189,7 @@ MISTAKES = {
 @pytest.mark.ovstage
 @pytest.mark.parametrize("simulated", [True, False], ids=["simulated", "cpu"])
 @pytest.mark.parametrize("call", MISTAKES)
-def test_a_write_or_a_tear_down_is_reported_under_a_step_and_not_after_its_wait(call, simulated):
+def test_a_write_or_a_tear_down_is_reported_during_a_step_and_not_after_its_wait(call, simulated):
     def run(*, waits):
         with attached(simulated=simulated) as it:
             operation = it.renderer.step_async({PRODUCT}, 0.1, ordinal=it.loaded)
@@ -204,7 +204,7 @@ def test_a_write_or_a_tear_down_is_reported_under_a_step_and_not_after_its_wait(
         run(waits=False)
 
 
-def test_a_tear_down_under_a_step_does_not_replace_the_error_that_caused_it():
+def test_a_tear_down_during_a_step_does_not_replace_the_error_that_caused_it():
     with pytest.raises(KeyError), attached(simulated=False) as it:
         operation = it.renderer.step_async({PRODUCT}, 0.1, ordinal=it.loaded)
         raise KeyError
@@ -249,14 +249,14 @@ def test_a_leaked_binding_warns_once_with_the_line_that_made_it(is_destroyed, is
     assert issubclass(warning.category, RuntimeWarning) == (is_destroyed and bool(kept))  # as in ovrtx
 
 
-def test_a_binding_that_an_error_left_behind_is_no_leak(recwarn):
+def test_a_binding_left_by_an_exception_gives_no_leak_warning(recwarn):
     with pytest.raises(KeyError), ovrtx_doubles() as doubles:
         bind(make_renderer(doubles))
         raise KeyError
     assert not recwarn.list
 
 
-def test_a_destroyed_renderer_takes_its_bindings_and_outputs_with_it():
+def test_destroy_warns_of_live_bindings_and_outputs_and_invalidates_them():
     with ovrtx_doubles() as doubles:
         renderer = make_renderer(doubles)
         binding, result = bind(renderer), renderer.step({PRODUCT}, 0.1)
@@ -273,7 +273,7 @@ def test_a_destroyed_renderer_takes_its_bindings_and_outputs_with_it():
         del view
 
 
-def test_a_mapping_that_only_waits_for_the_collector_is_no_leak(recwarn):
+def test_an_unreachable_mapping_gives_no_leak_warning(recwarn):
     with ovrtx_doubles() as doubles:
         renderer = make_renderer(doubles)
         result = renderer.step({PRODUCT}, 0.1)

@@ -1,4 +1,4 @@
-"""When ovstage's work starts and ends on simulated GPUs. Each fault stands beside the program that avoids it."""
+"""When ovstage's work starts and ends on simulated GPUs. Faulty programs are tested beside correct ones."""
 
 import ctypes
 import gc
@@ -29,7 +29,7 @@ REFILLED = "Race.*read by ovstage's write.*Fix: Call wait"
         ("early event", "Race.*Fix: .*sync_exit=True.*record it after the work"),
     ],
 )
-def test_a_write_needs_a_fence_behind_the_fill(fence, fault):
+def test_a_write_needs_a_fence_that_follows_the_fill(fence, fault):
     with simulated_stage(fault) as rig:
         tensor, early = rig.ovstage.make_dltensor(rig.buffer), rig.device.stream.record_event()
         rig.buffer.fill_(3)
@@ -104,7 +104,7 @@ def test_a_seal_of_some_attributes_ends_only_their_writes(scope, listed, fault):
 
 @pytest.mark.parametrize(("timed_out", "fault"), [(False, None), (True, REFILLED)])
 @pytest.mark.parametrize("by_id", [False, True])
-def test_a_wait_that_times_out_ends_nothing(timed_out, fault, by_id, mocker):
+def test_a_wait_that_times_out_leaves_the_source_in_use(timed_out, fault, by_id, mocker):
     with simulated_stage(fault) as rig:
         operation, codes = rig.fenced_write(rig.buffer), rig.ovstage.ErrorCode
         if timed_out:
@@ -134,10 +134,10 @@ def test_a_wait_that_a_signal_interrupts_has_ended_its_write(interruption, mocke
         with pytest.raises(interruption):
             operation.wait()
         mocker.stopall()
-        assert operation._keepalive is None  # ovstage has let go of the source, and that free must raise no alarm
+        assert operation._keepalive is None  # ovstage has dropped the source, and that free must not be reported
 
 
-def test_a_wait_with_a_bad_timeout_ends_nothing():
+def test_a_wait_with_a_bad_timeout_leaves_the_source_in_use():
     with simulated_stage(REFILLED) as rig:
         operation = rig.fenced_write(rig.buffer)
         with pytest.raises(TypeError):
@@ -155,7 +155,7 @@ def test_a_wait_with_a_bad_timeout_ends_nothing():
         ("operation stream", None),
     ],
 )
-def test_a_placed_write_runs_on_until_its_availability_event(waits, fault):
+def test_a_write_with_a_placement_reads_its_source_until_the_availability_event(waits, fault):
     with simulated_stage(fault) as rig:
         event, side = wp.Event(rig.device), rig.gpus.non_blocking_stream(rig.device)
         operation = rig.fenced_write(rig.buffer, placement=rig.placement(side, event))
@@ -170,7 +170,7 @@ def test_a_placed_write_runs_on_until_its_availability_event(waits, fault):
 
 
 @pytest.mark.parametrize(("is_array", "fault"), [(False, None), (True, UNFENCED)])
-def test_a_placements_stream_carries_only_a_fixed_size_write(is_array, fault):
+def test_a_placements_stream_orders_only_a_fixed_size_write(is_array, fault):
     with simulated_stage(fault) as rig:
         rig.buffer.fill_(2)
         rig.write(rig.buffer, is_array=is_array, placement=rig.placement(rig.device.stream)).wait()
@@ -210,7 +210,7 @@ def test_a_table_of_descriptors_may_change_as_soon_as_the_call_returns(refilled,
         assert rig.committed() == [[0, 1], [2, 3, 4]]
 
 
-def test_rows_that_lie_end_to_end_are_one_access(mocker):
+def test_adjacent_rows_are_recorded_as_one_access(mocker):
     with simulated_stage(False) as rig:
         points, query = wp.zeros(200, device=rig.device), rig.query_of([f"/m{index}" for index in range(100)])
         rows, record = [points[start : start + 2] for start in range(0, 200, 2)], mocker.spy(Tracker, "record")
@@ -286,7 +286,7 @@ def test_a_read_group_on_a_gpu_is_valid_until_its_release(steps, fault):
 
 
 @pytest.mark.parametrize(("use", "fault"), [("after the event", None), ("never", None), ("at once", "Fix: Once fetch")])
-def test_a_read_with_an_availability_event_hands_its_group_over_early(use, fault):
+def test_a_read_group_must_not_be_used_before_its_availability_event(use, fault):
     with simulated_stage(fault) as rig:
         rig.write(np.array([5, 6], np.float32)).wait()
         rig.seal()
@@ -318,7 +318,7 @@ def test_a_read_placed_on_another_gpu_names_the_placement():
         ("unmap and write on", "Used after it was unmapped"),
     ],
 )
-def test_a_map_on_a_gpu_is_committed_behind_the_fence_of_its_unmap(end, fault):
+def test_a_map_on_a_gpu_is_committed_after_the_fence_of_its_unmap(end, fault):
     with simulated_stage(fault) as rig:
         options = {"dtype": rig.ovstage.DLDataType(2, 32, 1), "placement": rig.placement()}
         with rig.stage.map_attribute(rig.query, "v", 1, **options) as mapping:
@@ -335,7 +335,7 @@ def test_a_map_on_a_gpu_is_committed_behind_the_fence_of_its_unmap(end, fault):
         assert rig.committed() == [7, 7]
 
 
-def test_nothing_is_kept_of_frames_that_are_over():
+def test_finished_frames_leak_no_tracked_streams_or_events():
     def objects_after(frames):
         for ordinal in frames:
             event = rig.device.stream.record_event()
@@ -348,6 +348,6 @@ def test_nothing_is_kept_of_frames_that_are_over():
     def streams_and_events():
         return [each for each in gc.get_objects() if type(each) in (Stream, Event)]
 
-    of_earlier_tests = streams_and_events()  # held, so that none goes between the two counts
+    of_earlier_tests = streams_and_events()  # kept alive, so that none is freed between the two counts
     with simulated_stage(False) as rig:
         assert objects_after(range(1, 11)) == objects_after(range(11, 61))

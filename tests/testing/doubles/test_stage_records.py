@@ -63,7 +63,7 @@ def test_a_value_is_committed_before_its_seal_and_outlives_its_source_and_its_st
 
 
 @pytest.mark.parametrize("covered_by", ["wait", "seal"])
-def test_a_source_may_be_refilled_before_anyone_asks(rig, covered_by):
+def test_committed_keeps_the_written_value_after_the_source_is_refilled(rig, covered_by):
     source = values(rig, 1, 2)
     operation = rig.fenced_write(source)
     operation.wait() if covered_by == "wait" else rig.seal()
@@ -115,7 +115,7 @@ def test_a_write_that_the_stage_refuses_or_fails_commits_nothing(rig):
     rig.fenced_write(values(rig, 1, 2), ordinal=3).wait()
     with pytest.raises(RuntimeError, match="INVALID_ARGUMENT"):
         rig.write(np.zeros(2, np.float64), ordinal=3).wait()
-    if not rig.ovstage.__version__.startswith("0.2"):  # which takes an older ordinal
+    if not rig.ovstage.__version__.startswith("0.2"):  # ovstage 0.2 accepts a write at an older ordinal
         with pytest.raises(RuntimeError, match="OP_FAILED"):
             rig.fenced_write(values(rig, 8, 9), ordinal=2).wait()
     assert rig.committed() == [1, 2]
@@ -158,7 +158,7 @@ def test_an_injected_failure_writes_and_seals_nothing(rig, on_wait):
     assert rig.committed() == [5, 6]
 
 
-def test_other_calls_fail_at_their_wait_or_else_at_once(rig):
+def test_an_on_wait_failure_is_raised_at_once_by_a_blocking_call_and_at_the_wait_otherwise(rig):
     for name in ("Stage.read_attributes", "open_usd_from_string"):
         rig.doubles.fail_next(name, on_wait=True)
     with rig.read() as read, pytest.raises(RuntimeError, match=r"injected failure of Stage\.read_attributes"):
@@ -167,7 +167,7 @@ def test_other_calls_fail_at_their_wait_or_else_at_once(rig):
         rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 1)
 
 
-def test_collection_is_no_call_of_the_tests(rig):
+def test_garbage_collection_records_no_call_and_uses_no_injected_failure(rig):
     rig.doubles.fail_next("Stage.destroy")
     rig.ovstage.PathDictionary(rig.ovstage.Stage("dropped"))
     gc.collect()
@@ -176,7 +176,7 @@ def test_collection_is_no_call_of_the_tests(rig):
         rig.stage.destroy()
 
 
-def test_the_history_tells_of_each_change_before_it_is_made(rig):
+def test_the_history_calls_its_listeners_before_each_change(rig):
     history, heard = rig.doubles._state.stages.history(rig.stage), []
     history.listeners.append(lambda call: heard.append((call, history.last_written, history.destroyed)))
     rig.ovstage.population.open_usd_from_string(rig.stage, SCENE, 2)
@@ -208,7 +208,7 @@ def test_a_query_that_is_never_released_is_a_warning_at_its_line(released):
     assert [(each.category, each.filename) for each in caught] == [(ResourceWarning, __file__)] * (not released)
 
 
-def test_real_ovstage_is_as_it_was_afterwards_and_its_stage_may_live_on():
+def test_ovstage_is_unpatched_after_the_block_and_its_stage_stays_usable():
     import ovstage
 
     owners = (ovstage.Stage, ovstage.Operation, ovstage.ReadGroup, ovstage.Query, ovstage.population)

@@ -1,4 +1,4 @@
-"""What ovstage takes and refuses. Real ovstage with nothing round it answers too, and is the reference."""
+"""The calls that ovstage accepts and refuses. Unpatched ovstage runs these tests too, as the reference."""
 
 import contextlib
 import importlib
@@ -64,7 +64,7 @@ def require_refused(operation, code):
 
 
 @pytest.mark.parametrize("case", ["pinned", "strided", "strided rows", "mixed", "built-in", "host with a stream"])
-def test_a_write_that_is_refused_on_a_gpu(on_gpu, case):
+def test_unsupported_gpu_writes_are_refused_and_store_nothing(on_gpu, case):
     rig, host = on_gpu, np.zeros(2, np.float32)
     strided = wp.zeros(4, device=rig.device)[::2]
     wp.synchronize_device(rig.device)
@@ -82,7 +82,7 @@ def test_a_write_that_is_refused_on_a_gpu(on_gpu, case):
 
 
 @pytest.mark.parametrize("attribute", ["ragged", "usd-path"])
-def test_a_read_that_is_refused_on_a_gpu(on_gpu, attribute):
+def test_gpu_reads_of_array_and_built_in_attributes_are_refused(on_gpu, attribute):
     on_gpu.write(np.zeros(2, np.float32), "ragged", is_array=True).wait()
     on_gpu.seal()
     with on_gpu.read(attribute, placement=on_gpu.placement()) as read:
@@ -101,7 +101,7 @@ def test_an_array_cannot_be_mapped_on_a_gpu(where):
             require_refused(mapping.op, "NOT_SUPPORTED")
 
 
-def test_values_go_to_the_stage_from_a_gpu_and_come_back_there(on_gpu):
+def test_values_written_from_a_gpu_can_be_read_back_on_that_gpu(on_gpu):
     rig, event, values = on_gpu, wp.Event(on_gpu.device), [[1, 2, 3], [4, 5, 6]]
     placement, source = rig.placement(rig.device.stream, event), wp.array(values, wp.vec3f, device=rig.device)
     rig.fenced_write(source, placement=placement).wait()
@@ -149,7 +149,7 @@ def test_the_gpu_hierarchy_models_give_world_matrices_on_a_simulated_gpu():
 
 @pytest.mark.parametrize("scalar", ["int8", "int16", "uint16"])
 @pytest.mark.parametrize("is_array", [False, True])
-def test_scalar_types_that_a_stage_does_not_store(on_cpu, scalar, is_array):
+def test_unsupported_scalar_types_are_refused(on_cpu, scalar, is_array):
     require_refused(on_cpu.write(np.zeros(2, scalar), is_array=is_array), "NOT_SUPPORTED")
 
 
@@ -168,7 +168,7 @@ def test_operations_are_numbered_and_the_floor_and_the_attributes_can_be_asked_f
 
 
 @pytest.mark.parametrize("ordinal", [2, 3])
-def test_a_write_under_an_open_map_fails_and_does_not_hang(ordinal):
+def test_a_write_while_a_map_is_open_fails_and_does_not_hang(ordinal):
     with stage_on("simulated", "wrapped") as rig:
         rig.fenced_write(rig.buffer).wait()
         with rig.stage.map_attribute(rig.query, "v", 2) as mapping:
