@@ -22,7 +22,7 @@ _EQUAL_IF_SAME = {type(None), bool, int, str, bytes}
 _SEQUENCES = {tuple, list, set, frozenset, collections.deque}
 
 layout_of: Callable[[wp.array], Hashable] = operator.attrgetter("ptr", "shape", "strides", "dtype")
-"""What a graph freezes of an array."""
+"""The properties of an array that a captured graph depends on."""
 
 
 class _TooLargeError(Exception):
@@ -30,18 +30,18 @@ class _TooLargeError(Exception):
 
 
 def key_of(value: Any) -> Hashable:
-    """Equal keys mean equal data, or the very same object. The guards watch what is inside such an object.
+    """Return a key that is equal for equal data, or for the same object, whose contents the guards then check.
 
-    An identity is a number, so keep ``value`` alive for as long as its key.
+    A key may contain an ``id()``, so keep ``value`` alive for as long as its key.
     """
     try:
         return _Key().of(value)
-    except _TooLargeError:  # which a cycle is too
+    except _TooLargeError:  # a cyclic value also ends here
         return id(value)
 
 
 def tensor_state(tensor: Any) -> Hashable:
-    """The layout of a NumPy array or a torch tensor. In host memory, the function may also have read its values."""
+    """A NumPy array's or torch tensor's layout, and in host memory its values, which the function may have read."""
     if isinstance(tensor, np.ndarray):
         return tensor.__array_interface__["data"], tensor.shape, tensor.strides, tensor.dtype, tensor.tobytes()
     packed = tensor.contiguous() if tensor.is_cpu else None
@@ -69,7 +69,7 @@ class _Key:
         if kind in _EQUAL_IF_SAME:
             return kind, value
         if kind is float:
-            return kind, value.hex()  # unlike the number, this equals itself for NaN and differs for -0.0
+            return kind, value.hex()  # unlike a float, its hex text equals itself for NaN, and tells -0.0 from 0.0
         if kind is wp.array:
             return layout_of(value)
         return kind, self._contents(kind, value)
@@ -79,7 +79,7 @@ class _Key:
             return self._each(value)
         if kind in (dict, collections.OrderedDict):
             return self._each(value), self._each(value.values())
-        if kind is types.MethodType:  # a new object at each look-up
+        if kind is types.MethodType:  # each look-up creates a new bound method
             return id(value.__func__), id(value.__self__)
         if kind is np.ndarray or is_tensor(value):
             self._spend(value.nbytes // 64 if kind is np.ndarray or value.is_cpu else 0)

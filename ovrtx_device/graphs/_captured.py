@@ -1,4 +1,4 @@
-"""Capturing a function once for each set of buffers, and choosing between a replay and the function itself."""
+"""``CapturedFill`` and ``CapturedRead``, which replay a function as a graph, or call it if a replay is unsuitable."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class GraphCounts:
         captures: Times that the function ran, to be recorded and replayed.
         replays: Calls that were served by a graph.
         retargets: Times that the driver pointed a graph's copies at another buffer.
-        rebuilds: Times that it refused to, so that the graph was instantiated afresh.
+        rebuilds: Times that the driver rejected the new buffer, so that the graph was instantiated again.
         direct: Calls that ran the function itself, because a replay could not be trusted or would be slower.
     """
 
@@ -81,14 +81,14 @@ class _Captured:
     def __call__(self, array: wp.array, *arguments: Any) -> None:
         """Do the work of ``function(array, *arguments)`` on the stream that is current now.
 
-        It is in program order with torch, and blocks only to capture. Nothing of ``array`` is kept after the call,
-        unless it is stable.
+        The work is in program order with torch's, and the call blocks only to capture. No reference to ``array`` is
+        kept after the call, unless it is stable.
 
         Raises:
-            ClosedError: This has been closed.
+            ClosedError: This object has been closed.
             DeviceMismatchError: ``array``, or an argument that is a Warp array, is on another device.
-            RuntimeError: The device is capturing already, or the function both changes its own state and does what a
-                graph cannot hold.
+            RuntimeError: The device is capturing already, or the function both changes its own state and does something
+                that a graph cannot record.
         """
         if self._closed:
             raise ClosedError(f"This {type(self).__name__} is closed. Make a new one.")
@@ -103,10 +103,10 @@ class _Captured:
             require_32_bit_strides(array, "the array")
         first = layout_of(array) if stable else (array.shape, array.dtype, array.is_contiguous)
         key: Key = (first,)
-        for argument in arguments:  # a replay takes so little time that the usual case is worth its own path
+        for argument in arguments:  # a replay is so short that this fast path for Warp arrays matters
             key += (layout_of(argument) if type(argument) is wp.array else key_of(argument),)
         recordings = self._recordings
-        if recordings.stream is not stream:  # the staging buffers serve every stream
+        if recordings.stream is not stream:  # all streams share the staging buffers
             recordings.stream = adapter.current_stream_after(recordings.stream)
         if (torch_stream := torch_order.unordered_torch_stream(adapter)) is not None:
             torch_order.require_no_capture(adapter, torch_stream)
@@ -137,7 +137,7 @@ class _Captured:
         close_after(error, self.close)
 
     def _replay(self, recording: Recording, array: wp.array, arguments: tuple[Any, ...]) -> None:
-        """Queue the graph that stands for ``function(array, *arguments)`` on the current stream."""
+        """Queue the graph that was captured from ``function(array, *arguments)`` on the current stream."""
         self._launch(recording, array)
         self._counts["replays"] += 1
         for tensor in recording.tensors_written:
@@ -156,7 +156,7 @@ class _Captured:
                 wp.copy(array, staging, stream=stream)
 
     def _call_without_graph(self, key: Key, array: wp.array, arguments: tuple[Any, ...], is_stable: bool) -> None:
-        """No graph fits, so capture one if it can be trusted and would pay, and otherwise call the function."""
+        """Handle a call that matches no graph: capture one if that is safe and faster, or else call the function."""
         for index, argument in enumerate(arguments, 1):
             if isinstance(argument, wp.array) and not argument.pinned:
                 self._adapter.require_same(argument.device, f"argument {index}")
@@ -190,7 +190,8 @@ class _Captured:
         on_host = [span_of(each) for each, _ in (*reach.arrays, (array, "")) if each.device.is_cpu]
         require_no_host_view(reach, on_host)
 
-        wait_for_pending_writes(self._adapter)  # ovstage's thread uses the default stream, which spoils a capture
+        # ovstage's thread uses the default stream, which would invalidate the capture.
+        wait_for_pending_writes(self._adapter)
         staging = None if is_stable else wp.empty(array.shape, array.dtype, device)
         has_nodes = staging is not None and self._retarget and array.is_contiguous
         copies = _copy_node.CopyNodes(staging, self._fills) if has_nodes else None
@@ -210,23 +211,25 @@ class _Captured:
             self._counts["captures"] += 1
             self._counts["replays"] += 1
             return
-        self._recordings.keep_until_done(recording)  # the function has run, and its graph serves this call alone
+        self._recordings.keep_until_done(recording)  # the function has run, and its graph is used for this call only
         self._counts["direct"] += 1
         if is_slow:
             self._pause_captures(f"comparing what it reaches, such as {reach.largest}, takes longer than its launches")
-        elif changed_before:  # the first time, it may only have made its buffers
+        elif changed_before:  # tolerate one change, since a first call may only have allocated buffers
             self._pause_captures(f"it changes {changed} itself, which a replay would not do")
 
     def _capture(
         self, work: Callable[[], object], reach: Reach, copies: _copy_node.CopyNodes | None, pinned: Spans
     ) -> Capture:
         if self._device.is_cuda and self._capture_stream is None:
-            self._capture_stream = wp.Stream(self._device)  # the current one may be the default, which cannot capture
+            # The current stream may be the default stream, which cannot capture.
+            self._capture_stream = wp.Stream(self._device)
         try:
             captured = capture(self._adapter, self._capture_stream, work, copies, pinned)
             require_no_host_view(reach, host_spans_of(captured.graph))
         except CannotReplay as refusal:
-            if changed := reach.guards.find_change():  # so the function cannot simply be called again
+            # The function has changed its state, so calling it again would be wrong.
+            if changed := reach.guards.find_change():
                 raise RuntimeError(
                     f"{type(self).__name__} cannot capture its function, because {refusal}. Nothing was launched, but "
                     f"the function has changed {changed} already. Call it without {type(self).__name__}."
@@ -245,7 +248,10 @@ class _Captured:
 
 
 def _is_apart(array: wp.array, memory: Spans) -> bool:
-    """The function works on a copy of an array that moves, and would not see its own writes through another view."""
+    """Whether ``array`` is disjoint from ``memory``. A replay requires this of an array that is not stable.
+
+    The function works on a staging copy of such an array, and would not see its own writes through another view.
+    """
     return not memory.overlap(span_of(array))
 
 
@@ -253,21 +259,22 @@ class CapturedFill(_Captured):
     """``function(out, *arguments)``, captured at its first call and replayed after that. Call it like the function.
 
     A call gives what the function would give. Its arguments, and all that it can reach through its closure, its
-    globals or ``self``, are compared before each replay, and a change is captured again. Where that is impossible or
-    too slow, the function itself is called, ``counts.direct`` grows, and one ``RuntimeWarning`` names the cause.
+    globals or ``self``, are compared before each replay, and a change causes a new capture. Where comparing is
+    impossible or too slow, the function itself is called, ``counts.direct`` grows, and one ``RuntimeWarning`` names the
+    cause.
 
-    A stable ``out`` gets a graph of its own. Any other is copied to a buffer of ours and back. The graphs and their
+    A stable ``out`` gets a graph of its own. Any other is copied to a staging buffer and back. The graphs and their
     arrays live on ``device`` until ``close``.
 
     Args:
         function: Launches and copies on the device's current stream. It must not synchronise or hand data over.
         device: The resolved Warp device.
-        stable: Whether the arrays come back at the same addresses, and may be held. By default only those of a
-            ``BufferedBinding`` or a stage binding do. Never pass ``stable=True`` for an array that ovrtx mapped.
-        retarget: Keep the copies inside the graph and point them at each new array. This takes ``cuda-bindings``;
-            without it, or with ``False``, they are queued beside the graph.
+        stable: Whether the arrays are reused at the same addresses, and may be kept alive. By default only those of a
+            ``BufferedBinding`` or a stage binding are. Never pass ``stable=True`` for an array that ovrtx mapped.
+        retarget: Keep the copies inside the graph and point them at each new array. This needs ``cuda-bindings``;
+            without it, or with ``False``, the copies are queued separately, before and after the graph.
         max_graphs: How many graphs to keep for each slot of an open binding, and for all other arrays together. The
-            one unused for longest goes first.
+            least recently used graph is dropped first.
 
     Raises:
         TypeError: ``function`` is not a Python callable, or ``device`` is not resolved.
@@ -291,10 +298,10 @@ class CapturedFill(_Captured):
 
 
 class CapturedRead(_Captured):
-    """``function(source, *arguments)``, captured likewise, for a source on the device or in pinned host memory.
+    """``function(source, *arguments)``, captured and replayed like a ``CapturedFill``, for a source that it only reads.
 
-    A source that is not stable is first copied to a buffer of ours, so the function must not write to it. The
-    arguments are those of ``CapturedFill``.
+    The source is on the device or in pinned host memory. One that is not stable is first copied to a staging buffer, so
+    the function must not write to it. The arguments are those of ``CapturedFill``.
 
     Raises:
         TypeError: ``function`` is not a Python callable, or ``device`` is not resolved.

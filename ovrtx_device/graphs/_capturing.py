@@ -42,14 +42,15 @@ def capture(
     """Record ``work`` on ``stream``. It may copy to and from the ``pinned`` host memory, which the graph will keep.
 
     Raises:
-        CannotReplay: The work read values back, or ran a torch operator. None of it has been queued.
+        CannotReplay: The work read values back, copied to or from other host memory, or ran a torch operator. None of
+            it has been queued.
     """
     device, watch = adapter.device, _Watch(pinned)
     written: list[Any] = []
     with (
         _one_at_a_time,
         HeldInterrupts() as interrupts,
-        collector_paused(),  # garbage may free memory or destroy a graph or a stream, which spoils a capture
+        collector_paused(),  # a collection may free memory or destroy a graph or a stream, which invalidates a capture
         wp.ScopedDevice(device),
         wp.ScopedStream(stream, sync_enter=False),
         wp.ScopedCapture(device) as captured,
@@ -62,7 +63,7 @@ def capture(
                 interrupts.call_interruptibly(work)
         finally:
             adapter.tensors_written = None
-        if watch.cause is not None:  # the function caught it
+        if watch.cause is not None:  # the function caught the CannotReplay
             watch.stop(watch.cause)
         if copies is not None:
             copies.capture_copy_out(stream)
@@ -70,7 +71,7 @@ def capture(
 
 
 class _Watch:
-    """Hooks that act only in the thread that is capturing."""
+    """Hooks that count launches, and stop the capture at work that a graph cannot replay. They ignore other threads."""
 
     def __init__(self, pinned: Spans) -> None:
         self.launches = 0
@@ -82,7 +83,10 @@ class _Watch:
         raise CannotReplay(cause)
 
     def native_function(self, name: str, function: Any) -> Any:
-        """A launch is counted without a wrapper, since the checker finds its kernel in the caller's frame."""
+        """Count launches, and wrap host copies so that their addresses are checked.
+
+        A launch gets no wrapper, because the race checker finds its kernel in the caller's stack frame.
+        """
         if threading.get_ident() != self._thread:
             return function
         self.launches += name in _QUEUED_WORK
@@ -130,7 +134,8 @@ def _operator_mode(base: Any) -> Any:
 
         def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             name = operator.overloadpacket.__name__
-            only_looks = name in ("is_pinned", "_local_scalar_dense") and args[0].is_cpu  # the guards watch its values
+            # The guards compare a host tensor's values.
+            only_looks = name in ("is_pinned", "_local_scalar_dense") and args[0].is_cpu
             if not (operator.is_view or only_looks):
                 self._stop(f"it runs torch's operator {name}")
             return operator(*args, **kwargs or {})

@@ -1,4 +1,4 @@
-"""What a function's bytecode shows about the names that it can use."""
+"""Finding the globals, attributes and imports that a function can use, by reading its bytecode."""
 
 from __future__ import annotations
 
@@ -26,11 +26,11 @@ _IMPLIED_BY_NAME = {**dict.fromkeys(["repr", "str", "format", "print"], FORMATTI
 
 
 class Mentions(NamedTuple):
-    """What some code, and the functions that are defined inside it, can use."""
+    """The names that a code object, and the functions that are defined inside it, can use."""
 
     globals: frozenset[str]
     attributes: frozenset[str]
-    """They include the special methods that its statements call, as far as ``Reach`` does not assume them."""
+    """Attribute names, including implicitly called special methods, except those that ``Reach`` always follows."""
     imports: frozenset[str]
     """Module names, with their leading dots if they are relative."""
 
@@ -46,7 +46,8 @@ def mentions_of(code: types.CodeType) -> Mentions:
         attributes |= _IMPLIED_BY_OPERATION.get(operation, set())
         if operation in _ATTRIBUTE_USES:
             attributes.add(name)
-        elif operation in _GLOBAL_USES and name.isidentifier():  # pytest's assertions use names that are not
+        # Pytest's rewritten assertions use names that are not identifiers.
+        elif operation in _GLOBAL_USES and name.isidentifier():
             following = steps[index + 1 : index + 12]
             if name in _BY_NAME and _CONSTANT_NAME.match(" ".join(each.opname for each in following)):
                 attributes.add(str(next(each.argval for each in following if each.opname == "LOAD_CONST")))

@@ -1,4 +1,4 @@
-"""A graph's copies from and to a buffer that moves, and pointing them at the new address."""
+"""Graph nodes that copy between a staging buffer and an array, and can be retargeted when the array moves."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def is_available() -> bool:
 
 
 class CopyNodes:
-    """The copy into our ``staging`` buffer, and if the function ``fills`` it, the copy back."""
+    """The node that copies an array into ``staging`` and, if ``fills`` is true, the node that copies it back."""
 
     graph: wp.Graph
 
@@ -23,7 +23,8 @@ class CopyNodes:
         from cuda.bindings import driver
 
         self._driver, self._staging, self.fills = driver, staging, fills
-        self._nodes: list[tuple[Any, Any, str]] = []  # each with its parameters, and the one of them that moves
+        # Each node, its parameters, and the name of the address field to retarget.
+        self._nodes: list[tuple[Any, Any, str]] = []
 
     def capture_copy_in(self, stream: Any) -> None:
         self._capture(stream, "src")
@@ -33,9 +34,10 @@ class CopyNodes:
             self._capture(stream, "dst")
 
     def point_at(self, array: wp.array) -> str | None:
-        """Aim the next launch at ``array``, and say which count that adds to. If this raises, do not launch.
+        """Point the next launch at ``array``. Returns the ``GraphCounts`` field to increment, if any.
 
-        It is done even if the address is the same, because the memory there may have been freed and mapped anew.
+        The nodes are updated even if the address is the same, because the memory there may have been freed and mapped
+        again. If this raises, do not launch the graph.
         """
         driver, graph = self._driver, self.graph
         for _, parameters, moving in self._nodes:
@@ -54,7 +56,7 @@ class CopyNodes:
         return change
 
     def _update(self, executable: int) -> bool:
-        """Whether the driver took the new address in the graph's executable."""
+        """Set the new address in the graph's executable, and return whether the driver accepted it."""
         for node, parameters, _ in self._nodes:
             result = self._driver.cuGraphExecMemcpyNodeSetParams(executable, node, parameters, self._context)
             if result[0]:
@@ -82,4 +84,4 @@ class CopyNodes:
 
 def _check(result: tuple[Any, ...]) -> None:
     if int(result[0]):
-        raise RuntimeError(f"The CUDA driver answered {result[0].name} ({int(result[0])}) for a graph's copy.")
+        raise RuntimeError(f"The CUDA driver returned {result[0].name} ({int(result[0])}) for a graph's copy.")

@@ -1,4 +1,4 @@
-"""Comparing, before each replay, everything that a captured function could have used with what it was then."""
+"""Guards, which check before each replay that nothing a captured function can use has changed since the capture."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ Look = Callable[[], Any]
 
 
 class Guards:
-    """Each guard is a way to look at something, what was seen at the capture, and its name. That stays alive too."""
+    """A set of guards. Each has a getter or a container, the value at capture time (kept alive), and a name."""
 
     def __init__(self) -> None:
         self.microseconds = 0.0
-        """About how long ``find_change`` takes. It is counted, not timed, so that every run decides alike."""
+        """About how long ``find_change`` takes. It is estimated, not measured, so that every run decides alike."""
         self._objects: list[tuple[Look, Any, str]] = []
         self._values: list[tuple[Look, Any, str]] = []
         self._items: list[tuple[Any, tuple[Any, ...], str]] = []

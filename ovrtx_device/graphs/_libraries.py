@@ -1,4 +1,4 @@
-"""What is taken on trust about Python's own library, Warp, NumPy and torch. All other Python code is followed."""
+"""What the guards assume about the standard library, Warp, NumPy and torch. All other Python code is inspected."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _COMPUTE_ONLY = {
     *("decimal", "enum", "fractions", "functools", "heapq", "itertools", "logging", "math", "numbers", "operator"),
     *("re", "statistics", "string", "struct", "textwrap", "types", "typing", "warnings", "weakref"),
 }
-"""Their functions work on their arguments alone, apart from what ``OUTSIDE_NAMES`` lists."""
+"""Packages whose functions depend only on their arguments, apart from the names in ``OUTSIDE_NAMES``."""
 _LIBRARIES = {*_COMPUTE_ONLY, "ovrtx", "ovstage", *sys.stdlib_module_names} - {"test"}
 
 OUTSIDE_NAMES = {
@@ -32,13 +32,13 @@ OUTSIDE_NAMES = {
     "torch": {"cuda", "load"},
     "warp": {"to_dlpack", "to_jax", "to_paddle"},
 }
-"""By package, what depends on files, random numbers or other state that cannot be watched, or hands it memory."""
+"""By package, the names that use state that cannot be watched (files, random numbers) or export memory to it."""
 FILE_METHODS = set(dir(pathlib.Path)) - set(dir(pathlib.PurePath))
 REFLECTION = (
     *(getattr, hasattr, setattr, delattr, vars, dir, operator.attrgetter, operator.methodcaller),
     *(copy.copy, copy.deepcopy, dataclasses.asdict, dataclasses.astuple, dataclasses.replace),
 )
-"""These can use any attribute of an object, without the code mentioning its name."""
+"""Functions that can access any attribute of an object, without the calling code mentioning its name."""
 
 _CONSTANTS = (
     *(range, slice, type(...), type(NotImplemented), np.generic, np.dtype, re.Pattern, pathlib.PurePath),
@@ -84,7 +84,7 @@ def is_constant(value: Any) -> bool:
 
 
 def has_no_state(thing: Any) -> bool:
-    """Whether nothing inside this object of a library bears on the work that a function queues."""
+    """Whether this library object has no internal state that affects the work that a function queues."""
     kind, package = type(thing), package_of(type(thing))
     return (
         issubclass(kind, _WITHOUT_STATE)

@@ -1,4 +1,4 @@
-"""Which memory a captured function works on, and the ways of sharing it that a graph would get wrong."""
+"""The address ranges that a captured function uses, and checks for uses of memory that a graph would get wrong."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ovrtx_device._core.arrays import byte_span, size_of
 from ovrtx_device.graphs._reach import CannotReplay, Reach
 
 Span = tuple[int, int]
-"""The address of a first byte, and of the end."""
+"""The address of the first byte, and the address just past the last."""
 
 
 class Spans:
@@ -29,7 +29,7 @@ class Spans:
 
 
 def span_of(array: Any) -> Span:
-    """Of a Warp array, a NumPy array or a torch tensor."""
+    """The address range of a Warp array, a NumPy array or a torch tensor."""
     if isinstance(array, wp.array):
         address, strides = array.ptr or 0, array.strides
         if array.is_contiguous:
@@ -44,14 +44,17 @@ def span_of(array: Any) -> Span:
 
 
 def require_one_device(reach: Reach, device: wp.Device) -> None:
-    """Work on another device would run once, at the capture."""
+    """Refuse to replay if the function reaches an array on another device, where work would run only at the capture."""
     for array, name in reach.arrays:
         if array.device is not device and array.size and not (array.pinned and device.is_cuda):
             raise CannotReplay(f"it uses {name}, which is on {array.device}")
 
 
 def require_no_host_view(reach: Reach, used: Iterable[Span]) -> None:
-    """A graph's work runs after the function has returned, so the function would read this memory too early."""
+    """Refuse to replay if the function can also read, on the host, memory that its launches use.
+
+    A graph's work runs after the function has returned, so the function would read that memory too early.
+    """
     spans = Spans(used)
     for data, name in reach.host_data:
         if spans.overlap(span_of(data)):

@@ -1,7 +1,7 @@
 """Finding everything that a function can reach, and putting a guard on it.
 
-The walk starts at the function and its arguments. It follows closures, globals, containers, and those attributes whose
-names any of the code that it has met mentions. If that code can compute a name, it follows all attributes.
+The walk starts at the function and its arguments. It follows closures, globals, containers, and the attributes whose
+names appear in any code that it has visited. If that code can compute a name, the walk follows all attributes.
 """
 
 from __future__ import annotations
@@ -46,25 +46,30 @@ _PARTS = {
     classmethod: ("__func__",),
 }
 _TRANSPARENT_PACKAGES = {"builtins", "abc", "typing", "enum", "types", "ovrtx_device"}
-"""Their classes, as bases, use no attribute of an object that its own code does not mention."""
+"""Packages whose classes, as bases, use only the attributes that the subclass's own code mentions."""
 
 
 class CannotReplay(BaseException):
-    """Why a replay could not be trusted. It also stops a capture, so the function must not catch it by accident."""
+    """Raised with the reason why a replay could not be trusted.
+
+    It also aborts a capture from inside the user's function. It is a ``BaseException`` so that the function does not
+    catch it by accident.
+    """
 
 
 class Reach:
-    """What ``roots`` lead to now.
+    """Everything that is reachable from ``roots`` now, with a guard on each part.
 
     Raises:
         CannotReplay: Some of it cannot be watched.
     """
 
     def __init__(self, roots: list[tuple[Any, str]], arrays: list[tuple[wp.array, str]]) -> None:
-        """Each comes with its name. ``arrays`` are Warp arrays whose layouts the caller compares itself."""
+        """Each root and array is paired with its name. The caller compares the layouts of ``arrays`` itself."""
         self._names: set[str] = set()
         known = -1
-        while known != len(self._names):  # a method that is found late mentions attributes of what was passed early
+        # Repeat, since a method found late may name attributes of an object visited earlier.
+        while known != len(self._names):
             known = len(self._names)
             self.guards = Guards()
             self.arrays = list(arrays)
@@ -78,12 +83,13 @@ class Reach:
             self._pending = list(roots)
             for each, _ in arrays:
                 self._visit_added_attributes(each)
-            for thing, name in self._pending:  # it grows as we go
+            for thing, name in self._pending:  # visits append to this list
                 if type(thing) not in _PLAIN and id(thing) not in self._seen:
                     self._seen[id(thing)], before = thing, self.guards.microseconds
                     try:
                         self._visit(thing, name)
-                    except Exception as error:  # any object may be met, and calling the function is always right
+                    # Inspecting an arbitrary object can fail, and a direct call is always correct.
+                    except Exception as error:
                         raise CannotReplay(f"{name} cannot be inspected: {error!r}") from error
                     most, self.largest = max((most, self.largest), (self.guards.microseconds - before, name))
 
@@ -139,7 +145,8 @@ class Reach:
             _require_computes_only(function)
             if libraries.package_of(function) in ("warp", "numpy", "ovrtx_device"):
                 return
-        for cell, name in zip(function.__closure__ or (), code.co_freevars, strict=True):  # a decorator's, too
+        # Also for a library's function, which may be a decorator's wrapper.
+        for cell, name in zip(function.__closure__ or (), code.co_freevars, strict=True):
             if name != "__class__":  # super() leads to the same members as self
                 self._watch(partial(_or_missing, cell.__getattribute__, "cell_contents"), name)
         if is_library:
@@ -190,7 +197,7 @@ class Reach:
             self._pending += [(argument, name) for argument in arguments_of(thing)]
         elif issubclass(kind, wp.Stream | wp.Event | wp.Tape):
             raise CannotReplay(f"it uses {name}, a {kind.__name__} that is not part of the capture")
-        elif has_interface(thing) and not self._names & set(dir(kind)) - _ARRAY_LAYOUT:  # it is only passed on
+        elif has_interface(thing) and not self._names & set(dir(kind)) - _ARRAY_LAYOUT:  # the code uses only its layout
             watch(partial(interface_state, thing), name, 20_000)
             return True
         else:
@@ -288,13 +295,16 @@ def _require_computes_only(thing: Any) -> None:
 
 
 def _may_be_called_unmentioned(name: str, member: Any) -> bool:
-    """Whether this is a special method. A dataclass's ``__eq__`` mentions every field, so it waits for a comparison."""
+    """Whether this is a special method that code can call without naming it.
+
+    A dataclass's generated ``__eq__`` mentions every field, so it is followed only if the code makes a comparison.
+    """
     is_generated = name == "__eq__" and getattr(getattr(member, "__code__", None), "co_filename", "") == "<string>"
     return name.startswith("__") and name.endswith("__") and name not in _ONLY_IF_MENTIONED and not is_generated
 
 
 def _or_missing(get: Callable[[Any], Any], argument: Any) -> Any:
-    """An empty slot or cell raises."""
+    """Return ``get(argument)``, or ``_MISSING`` for an empty slot or closure cell, which raises when it is read."""
     try:
         return get(argument)
     except (AttributeError, ValueError):

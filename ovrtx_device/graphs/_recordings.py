@@ -25,16 +25,16 @@ class Recording:
     graph: wp.Graph
     guards: Guards
     stable: wp.array | None  # the first array, if the graph works on it directly
-    staging: wp.array | None  # or else the buffer that stands in for it
+    staging: wp.array | None  # otherwise, the staging buffer that the first array is copied to
     held: object  # a CUDA graph does not keep its arrays alive
     copies: CopyNodes | None
-    memory: Spans  # of the other arrays, which one that moves may not share
+    memory: Spans  # the other arrays' memory, which a first array that is not stable must not overlap
     tensors_written: list[Any]
     last_used: int = 0
 
 
 class Recordings:
-    """Each slot of an open binding may have ``max_graphs`` graphs, and so may all other arrays together."""
+    """A cache of graphs. It keeps ``max_graphs`` for each slot of an open binding, and as many for all other arrays."""
 
     def __init__(self, adapter: DeviceAdapter, max_graphs: int) -> None:
         self.stream: wp.Stream | None = None
@@ -46,7 +46,7 @@ class Recordings:
         self._dropped_keys: collections.deque[int] = collections.deque(maxlen=1024)  # their hashes
 
     def find(self, key: Key) -> Recording | None:
-        """The graph that does what the function would do now, if there is one."""
+        """Return a graph with this key whose guards find no change, if there is one."""
         self._calls += 1
         for recording in self._by_key.get(key, ()):
             if recording.guards.find_change() is None:
@@ -65,11 +65,11 @@ class Recordings:
                 self._drop(each)
 
     def why_it_never_replays(self, key: Key, stable: wp.array | None) -> str | None:
-        """Count a capture that is about to be made. If there have been too many in a row, say why."""
+        """Count a capture that is about to be made. If there have been too many in a row, return the likely cause."""
         recordings, slot = self._last_used_first(), self._slot_of(stable)
         rivals = [each for each in recordings if self._slot_of(each.stable) == slot]
         if not rivals and not all(self._slot_of(each.stable) for each in recordings):
-            slot = None  # bindings may be coming and going
+            slot = None  # bindings may be created and closed repeatedly, so count their misses together
         misses = self._misses[slot] = self._misses.get(slot, 0) + 1
         if misses < 2 * self._max_graphs + 2:
             return None
@@ -90,7 +90,7 @@ class Recordings:
         if key in self._by_key:
             return f"{self._by_key[key][0].guards.find_change()} {advice}"
         if hash(key) in self._dropped_keys:
-            return f"its arguments come back, but only after max_graphs={self._max_graphs} others. Raise max_graphs"
+            return f"its arguments repeat, but only after max_graphs={self._max_graphs} others. Raise max_graphs"
         latest = rivals[0].key if rivals else (None,)
         index = next((i for i, (now, then) in enumerate(zip(key, latest, strict=False)) if now != then), None)
         names = {None: "the number of arguments", 0: "the first array"}

@@ -1,4 +1,4 @@
-"""Arguments are exact: whatever changes in them, and however it is reached, a call gives what the function would."""
+"""A call gives what the function would give, whatever changes in its arguments and however they are accessed."""
 
 import argparse
 import array
@@ -193,7 +193,7 @@ def test_equal_data_in_new_objects_is_replayed(device):
     assert fill.counts.captures == 1
 
 
-def test_a_cycle_is_compared_too(device):
+def test_a_change_in_a_cyclic_argument_is_captured_again(device):
     argument = {"gain": 1}
     argument["self"] = argument
     fill = filling(lambda given: given["self"]["gain"], device)
@@ -215,7 +215,7 @@ def test_a_recorded_launch_or_a_mesh_is_compared_by_its_arrays(device):
     assert result(fill, mesh) == 2
 
 
-def test_what_an_arguments_code_reaches_is_still_watched(device):
+def test_state_that_a_callable_argument_reaches_is_watched(device):
     hidden = SimpleNamespace(gain=1)
 
     class Reader:

@@ -82,7 +82,7 @@ def test_a_moving_source_is_read(device, retarget):
 
 
 @pytest.mark.parametrize("buffered", [False, True], ids=["raw", "buffered"])
-def test_inside_the_with_line(device, buffered, retarget, mocker):
+def test_a_fill_of_a_mapped_attribute_is_replayed_and_a_buffered_one_needs_no_copy(device, buffered, retarget, mocker):
     renderer, value = make_renderer(device), full(0, 1)
     binding = BufferedBinding(bind_xforms(renderer), device, count=3) if buffered else bind_xforms(renderer)
     fill = CapturedFill(lambda out: wp.launch(spread, len(out), [value], [out]), device, retarget=retarget)
@@ -98,7 +98,7 @@ def test_inside_the_with_line(device, buffered, retarget, mocker):
 
 
 @pytest.mark.ovstage
-def test_capturing_while_a_pipelined_frame_is_in_flight(device, stage):
+def test_a_capture_succeeds_while_a_pipelined_frame_is_in_flight(device, stage):
     value = full(0, 1)
     with StageWriter(stage, device) as writer:
         binding = writer.bind([*PATHS, *(f"/p{i}" for i in range(20_000))], "omni:xform", wp.mat44d, slots=6)
@@ -123,7 +123,7 @@ def test_a_capture_first_waits_for_our_writes(cpu, mocker):
     assert waits == [0, 1]
 
 
-def test_splitting_a_render_output(device, retarget):
+def test_a_mapped_render_output_is_split_with_one_capture(device, retarget):
     shades = iter([3, 4, 5])
     renderer = make_renderer(device, lambda _, images: images["LdrColor"].fill_(next(shades)))
     out = wp.zeros((4, 4, 4, 3), wp.uint8)
@@ -224,7 +224,7 @@ def test_states_that_are_swapped_each_step_cost_two_graphs(device):
     assert (fill.counts.captures, fill.counts.direct) == (2, 0)
 
 
-def test_a_number_that_changes_each_frame_is_right_and_warned_of(device):
+def test_a_number_that_changes_each_frame_gives_correct_results_and_a_warning(device):
     clock, source = SimpleNamespace(time=0.0), full(1)
     fill = CapturedFill(lambda out: scaled(out, source, clock.time), device, max_graphs=2)
     with pytest.warns(RuntimeWarning, match="'time' keeps changing"):
@@ -233,7 +233,7 @@ def test_a_number_that_changes_each_frame_is_right_and_warned_of(device):
     assert (fill.counts.captures, fill.counts.direct) == (5, 3)
 
 
-def test_graphs_hold_their_arrays_and_are_bounded(cpu):
+def test_at_most_max_graphs_keep_their_arrays_alive_until_close(cpu):
     with wp.ScopedDevice(cpu):
         fill, alive = CapturedFill(scaled, cpu, max_graphs=2), []
         for value in range(4):
@@ -267,7 +267,7 @@ def test_an_exception_during_capture_leaves_the_device_usable(error, device, ret
     assert result(fill) == 3
 
 
-def test_bad_use_is_explained(device):
+def test_bad_arguments_and_a_call_during_a_capture_raise(device):
     with pytest.raises(TypeError, match="resolve_device"):
         CapturedFill(scaled, "cpu")
     with pytest.raises(TypeError, match="a Python function"):

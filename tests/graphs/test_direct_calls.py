@@ -150,7 +150,7 @@ def test_values_that_are_uploaded_inside_the_function_are_right_at_each_call(dev
     fill = CapturedFill(lambda out: out.assign(np.array(gains, np.float32)), device)
     for value in (1.0, 1.0, 1.0, 2.0, 2.0):
         gains[:] = [value] * 4
-        garbage = [np.full(4, -1, np.float32) for _ in range(50)]  # in the memory that the upload came from
+        garbage = [np.full(4, -1, np.float32) for _ in range(50)]  # reuses the freed memory that the upload came from
         assert result(fill) == value, garbage
 
 
@@ -178,7 +178,7 @@ def test_a_host_view_of_what_the_function_launches_on_is_read_in_order(wrapped, 
         assert [(source.fill_(value), result(fill))[1] for value in (1, 2, 3)] == [1, 2, 3]
 
 
-def test_a_moving_array_that_is_also_another_argument_is_not_copied(device):
+def test_a_moving_array_that_is_also_another_argument_causes_a_direct_call(device):
     fill, one, other = (
         CapturedFill(lambda out, given: (out.fill_(2.0), scaled(out, given, 3.0)), device),
         full(1),

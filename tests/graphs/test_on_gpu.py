@@ -1,4 +1,4 @@
-"""What only a CUDA driver can show about graphs, and how we answer a driver that refuses."""
+"""Graph behaviour that needs a real CUDA driver, and the handling of driver errors."""
 
 import ctypes
 import gc
@@ -147,7 +147,7 @@ def sum_read_on_two_streams(gpu, retarget):
 
 
 @pytest.mark.gpu
-def test_replays_on_two_streams_do_not_meet_in_the_staging_buffer(gpu, monkeypatch):
+def test_replays_on_two_streams_do_not_race_on_the_staging_buffer(gpu, monkeypatch):
     assert sum_read_on_two_streams(gpu, retarget=True) == sum_read_on_two_streams(gpu, retarget=False) == [{3}]
     remove_the_fence_between_streams(monkeypatch)  # CUDA still orders one graph's launches, but not a copy beside it
     with racing_on_purpose():

@@ -1,4 +1,4 @@
-"""What a capture and a replay wait for, and what outlives them."""
+"""Stream ordering of captures and replays, and the lifetimes of the arrays that they use."""
 
 import gc
 import weakref
@@ -18,7 +18,8 @@ from tests.support import nothing, remove_the_fence_between_streams
 def test_a_capture_first_waits_for_a_pipelined_seal(gpu, doubles, graphs):
     with doubles.ovstage.Stage("scene") as stage, StageWriter(stage, gpu) as writer:
         writer.commit(wait=False)
-        waits = len(doubles.calls("Operation.wait"))  # for the write floor, and not yet for the seal
+        # So far the writer has waited for the write floor, but not for the seal.
+        waits = len(doubles.calls("Operation.wait"))
         with CapturedFill(nothing, gpu, stable=True) as replay:
             replay(wp.zeros(1, device=gpu))
         assert len(doubles.calls("Operation.wait")) == waits + 1
@@ -42,7 +43,7 @@ def test_a_copy_node_is_redefined_with_its_gpu_current(simulated, gpu, mocker):
     assert seen == ["cuda:1"]
 
 
-def test_replays_on_two_streams_take_turns_in_the_staging_buffer(graphs, monkeypatch):
+def test_replays_on_two_streams_are_ordered_because_they_share_the_staging_buffer(graphs, monkeypatch):
     def replay_on_two_streams():
         with simulated_gpus(1) as gpus, CapturedRead(nothing, gpus.devices[0], retarget=False) as read:
             for _ in range(2):
@@ -69,7 +70,7 @@ def test_a_graphs_arrays_outlive_its_last_replay(ending, gpu, graphs):
     else:
         del replay
     gc.collect()
-    assert alive() is None  # which the simulation reports unless the stream has been waited for
+    assert alive() is None  # the simulation reports this free unless the stream was waited for first
 
 
 def test_a_graph_that_is_collected_during_a_capture_is_waited_for_after_it(gpu, graphs, mocker):

@@ -1,4 +1,4 @@
-"""How many graphs are kept, and what the warnings blame."""
+"""How many graphs are kept, and which cause the warnings name."""
 
 import gc
 from types import SimpleNamespace
@@ -52,7 +52,7 @@ def test_the_graphs_of_closed_bindings_do_not_pile_up(device, mocker):
     assert graphs_alive() - before <= 4  # two, the binding that was open, and one that a stream may still be using
 
 
-def test_the_graph_that_was_unused_for_longest_goes(device):
+def test_the_least_recently_used_graph_is_dropped(device):
     sources, fill = [full(value) for value in range(3)], CapturedFill(scaled, device, max_graphs=2)
     assert [result(fill, sources[index]) for index in (0, 1, 0, 2, 0)] == [0, 1, 0, 2, 0]
     assert fill.counts.captures == 3
