@@ -1,1 +1,1 @@
-"""Wrappers round the Python calls of ovstage and ovrtx. They record each call, and tell a watcher what it touches."""
+"""Wraps the Python calls of ovstage and ovrtx, to log each call and report its memory accesses to a watcher."""

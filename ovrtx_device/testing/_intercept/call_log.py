@@ -31,7 +31,7 @@ class Call:
 class CallLog:
     calls: list[Call] = field(default_factory=list)
     failures: dict[str, list[tuple[BaseException, bool]]] = field(default_factory=dict)
-    """By the name of a call, the errors that it is to raise, and for each whether that happens only at its wait."""
+    """By call name, the errors to raise. Each has a flag that defers it to the operation's ``wait``."""
 
 
 class _Running(threading.local):
@@ -48,7 +48,7 @@ _running = _Running()
 
 @contextlib.contextmanager
 def unrecorded() -> Iterator[None]:
-    """A block whose calls are not the test's own."""
+    """Do not log the calls made inside this block, because they are not the test's own."""
     outer, _running.active = _running.active, True
     try:
         yield
@@ -61,15 +61,15 @@ def will_fail() -> bool:
 
 
 def take_late_failure() -> BaseException | None:
-    """The failure that the operation being made now is to raise from ``wait``."""
+    """Return and clear the injected error that the current call's operation must raise from ``wait``."""
     error, _running.late_failure = _running.late_failure, None
     return error
 
 
 def recorded(method: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Note each call that comes from outside the doubles, and raise the failure that was injected for it.
+    """Log each call that comes from outside the doubles, and raise any failure that was injected for it.
 
-    The call's name is the method's qualified name, so a double's class is named as the one that it stands for.
+    The call's name is the method's qualified name, so a double's class must have the real class's name.
     """
     name, signature = method.__qualname__.removesuffix(".__init__"), inspect.signature(method)
     CALL_NAMES.add(name)
@@ -86,7 +86,7 @@ def recorded(method: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def is_recording() -> bool:
-    """Whether a call made now is the test's own, and not one that a library makes to itself."""
+    """Whether a call made now is logged: a log is open, and the call is not nested in another ovrtx or ovstage call."""
     return bool(logs) and not _running.active
 
 
@@ -96,7 +96,7 @@ def run_recorded(name: str, arguments: dict[str, Any], run: Callable[[], _R]) ->
     log.calls.append(Call(name, kept))
     if log.failures.get(name):
         error, late = log.failures[name].pop(0)
-        if not late and "unmap" not in name:  # a mapping ends even if ending it fails
+        if not late and "unmap" not in name:  # an unmap still runs, because a failed unmap also ends the mapping
             raise error
         _running.late_failure = error
     try:

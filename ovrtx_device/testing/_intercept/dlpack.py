@@ -1,4 +1,4 @@
-"""DLPack's C structures, and the memory that one describes."""
+"""Defines DLPack's C structures, and finds the memory that a ``DLTensor`` describes."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class DLTensor(ctypes.Structure):
 
 
 def fields_of(tensor: Any) -> DLTensor:
-    """Any library's ``DLTensor`` as ours, in which the fields are plain numbers. Both are the same memory."""
+    """View another library's ``DLTensor`` as this module's, whose fields are plain numbers. Nothing is copied."""
     return DLTensor.from_buffer(tensor)
 
 
@@ -68,7 +68,7 @@ def is_compact(tensor: DLTensor) -> bool:
 
 
 def view_of(tensor: DLTensor) -> View:
-    """The tensor's bytes as they are described now. Its owner may update the descriptor in place afterwards."""
+    """The memory that ``tensor`` describes now. Its owner may update the descriptor in place afterwards."""
     dtype, address = tensor.dtype, (tensor.data or 0) + tensor.byte_offset
     item_size = dtype.bits * dtype.lanes // 8
     if is_compact(tensor):

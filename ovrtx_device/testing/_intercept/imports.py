@@ -1,6 +1,7 @@
-"""Hooking a library when the program imports it. Importing it first could change what the program gets.
+"""Runs a hook when the program imports a library.
 
-It imports nothing of this package, because ``startup`` loads it before anything else.
+Importing the library ahead of the program could change its behaviour. This module imports nothing from the package,
+because ``sitecustomize`` loads it before anything else.
 """
 
 from __future__ import annotations
@@ -14,10 +15,14 @@ from typing import Any
 
 
 def when_imported(name: str, hook: Callable[[ModuleType], object]) -> Callable[[], None]:
-    """Call ``hook`` with the module now if it is imported, and otherwise when it is, until the result is called."""
+    """Call ``hook`` with module ``name`` now if it is already imported, and whenever it is imported later.
+
+    Returns a function that removes the hook.
+    """
     if module := sys.modules.get(name):
         hook(module)
-    finder = _Finder(name, hook)  # also then, since that one may be a double with the real library still to come
+    # Install the finder even if the module is imported: it may be a double, and the real library may follow.
+    finder = _Finder(name, hook)
     sys.meta_path.insert(0, finder)
     return finder.remove
 

@@ -1,4 +1,7 @@
-"""Tells a watcher of ovrtx's calls, which are passed on unchanged. It uses only what ovrtx and its double both have."""
+"""Reports ovrtx's calls to a watcher, and forwards them unchanged.
+
+It uses only the API that ovrtx and its double have in common.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ from ovrtx_device.testing._ordering.watcher import Watcher
 
 _COPIED_IN_THE_CALL = 1  # DataAccess.SYNC
 _HOST_MEMORY, _LINEAR_GPU_MEMORY = 1, 2  # Device.CPU and Device.CUDA
-_PAYLOADS = ("data", "tensor", "tensors", "dest")  # what the calls that move values name them
+_PAYLOADS = ("data", "tensor", "tensors", "dest")  # the names of the data parameter in read and write calls
 
 _Handler = Callable[[Intercepted, RendererWork], Any]
 
@@ -30,7 +33,7 @@ def watch_ovrtx(patches: Patches, ovrtx: Any, current_watcher: Callable[[], Watc
 
 
 class _Subject(NamedTuple):
-    """What a call or a binding works on."""
+    """The id of the renderer, and the attribute, that a call or a binding applies to."""
 
     renderer: int | None
     attribute: str
@@ -40,8 +43,8 @@ class _RendererCalls:
     def __init__(self, ovrtx: Any, current_watcher: Callable[[], Watcher | None]) -> None:
         self._ovrtx, self._current_watcher = ovrtx, current_watcher
         self._work: RendererWork | None = None
-        # Each is keyed by the id of one of ovrtx's objects, until that is collected.
-        self._subjects: dict[int, _Subject] = {}  # of bindings, and of the operations that will give one
+        # These tables are keyed by the id of an ovrtx object. An entry is removed when its object is collected.
+        self._subjects: dict[int, _Subject] = {}  # of bindings, and of the operations that will return one
         self._operations: dict[int, Operation] = {}
         self._mapped_attributes: dict[int, MappedAttribute] = {}
         self._mapped_outputs: dict[int, MappedOutput] = {}
@@ -77,7 +80,7 @@ class _RendererCalls:
 
     def _if_watched(self, handler: _Handler, call: Intercepted) -> Any:
         watcher = self._current_watcher()
-        if watcher is None or in_library_call(watcher.tracker):  # ovrtx's calls to itself are no hand-offs
+        if watcher is None or in_library_call(watcher.tracker):  # ovrtx's internal calls are not hand-offs
             return call.run()
         if self._work is None or self._work.watcher != watcher:
             self._work = RendererWork(watcher)
@@ -86,7 +89,7 @@ class _RendererCalls:
     def _operate(
         self, call: Intercepted, work: RendererWork, describe: Callable[[Operation], None] | None = None
     ) -> Any:
-        """Make a call that queues one operation, and that also waits for it unless it is an ``_async`` one."""
+        """Run a call that queues one operation. Unless it is an ``_async`` call, it also waits for that operation."""
         result, is_async = _run_as_library(call, work), call.name.endswith("_async")
         with work.watcher.guarded():
             operation = work.next_operation(self._subject(call).renderer)
@@ -94,7 +97,8 @@ class _RendererCalls:
                 if describe:
                     describe(operation)
             except SimulationError as error:
-                if is_async:  # the caller never gets the operation, and dropping it would add a warning to the fault
+                # The caller never receives the operation, and dropping it without a wait would also warn.
+                if is_async:
                     clean_up_after(error, result.wait)
                 raise
             if not is_async or call["data_access"] == _COPIED_IN_THE_CALL:
@@ -112,7 +116,7 @@ class _RendererCalls:
         return self._operate(call, work, work.drain)
 
     def _wait(self, call: Intercepted, work: RendererWork) -> Any:
-        result = True  # a wait that raises has ended too
+        result = True  # the operation also counts as finished if the wait raises
         try:
             result = _run_as_library(call, work)
         finally:
@@ -158,7 +162,7 @@ class _RendererCalls:
         mapped = self._mapped_attributes.get(id(call.receiver if call["mapping"] is None else call["mapping"]))
         if mapped is not None and not mapped.is_open:
             return _run_as_library(call, work)
-        if mapped is not None and (fence := _release_fence(call)):  # first, because ovrtx frees the memory
+        if mapped is not None and (fence := _release_fence(call)):  # report before the call, which frees the memory
             with work.watcher.guarded():
                 work.unmap_attribute(mapped, fence)
         return self._operate(call, work)
@@ -183,7 +187,7 @@ class _RendererCalls:
 
     def _unmap_output(self, call: Intercepted, work: RendererWork) -> Any:
         if (mapped := self._mapped_outputs.get(id(call.receiver))) and (fence := _release_fence(call)):
-            with work.watcher.guarded():  # first, because a mapping ends even if ending it fails
+            with work.watcher.guarded():  # report before the call, because a failed unmap also ends the mapping
                 work.unmap_output(mapped, fence)
         return _run_as_library(call, work)
 
@@ -204,7 +208,7 @@ class _RendererCalls:
     ) -> None:
         del table[key]
         if step and work and work.watcher == self._current_watcher():
-            # A finalizer cannot raise. A fault has been recorded, and is reported at the end.
+            # A finalizer cannot raise. Any fault is recorded, and reported when the check ends.
             with work.watcher.guarded(), contextlib.suppress(SimulationError):
                 step()
 
@@ -215,16 +219,22 @@ def _run_as_library(call: Intercepted, work: RendererWork) -> Any:
 
 
 def _release_fence(call: Intercepted) -> Fence | None:
-    """The fence of an unmap. ``None`` if it has both a stream and an event: ovrtx refuses that, and stays mapped."""
+    """The fence of an unmap call, or ``None`` if the call has both a stream and an event.
+
+    ovrtx rejects such a call, and the mapping stays open.
+    """
     return Fence(call["stream"], call["event"]) if call["event"] is None or call["stream"] is None else None
 
 
 def _memory_of(tensor: Any, stream: int | None = None) -> list[GpuMemory]:
-    """Export the tensor as ovrtx does. Its producer may order ``stream`` behind its own, and that wait counts."""
+    """The GPU memory of ``tensor``, found by exporting it through DLPack as ovrtx does.
+
+    The producer may make ``stream`` wait for its own stream during the export, and that wait counts as ordering.
+    """
     if not hasattr(tensor, "__dlpack_device__") or tensor.__dlpack_device__()[0] not in GPU_DEVICE_TYPES:
         return []
     try:
         capsule = tensor.__dlpack__() if stream is None else tensor.__dlpack__(stream=stream)
-    except (BufferError, RuntimeError, TypeError):  # ovrtx's own export is about to raise the same to the caller
+    except (BufferError, RuntimeError, TypeError):  # ovrtx's own export will raise the same error to the caller
         return []
     return gpu_memory([tensor_in(capsule)])

@@ -1,4 +1,4 @@
-"""Putting handlers round a library's function, and taking them off again.
+"""Wraps a library's functions with handlers, and restores the functions afterwards.
 
 The doubles, the simulation and the checker may be entered and left in any order, so a function has one wrapper, and
 its handlers run in the order of their ``Depth``.
@@ -17,7 +17,7 @@ Handler = Callable[["Intercepted"], Any]
 
 
 class Depth(enum.IntEnum):
-    """From the caller to the library."""
+    """The order in which handlers run: 0 is nearest the caller, and the highest is nearest the library."""
 
     RECORDING = 0
     BOOKKEEPING = 1
@@ -26,7 +26,7 @@ class Depth(enum.IntEnum):
 
 
 class Intercepted:
-    """A call that a handler has been given. Its arguments are found by parameter name, however they were passed."""
+    """A call as a handler receives it. Index it by parameter name to get a positional or keyword argument."""
 
     def __init__(self, wrapped: _Wrapped, given: dict[str, Any], inner: Sequence[Handler]) -> None:
         self._wrapped, self._given, self._inner = wrapped, given, inner
@@ -50,7 +50,10 @@ class Intercepted:
         return bound.arguments
 
     def run(self, **changes: Any) -> Any:
-        """Pass the call on. A change to a parameter that the function lacks is left out."""
+        """Run the next handler, or the function itself, with ``changes`` to the arguments.
+
+        A change to a parameter that the function lacks is ignored.
+        """
         signature = self._wrapped.signature
         given = self._given | {name: value for name, value in changes.items() if name in signature.parameters}
         if self._inner:
@@ -71,7 +74,7 @@ class _Wrapped:
         try:
             given = self.signature.bind(*args, **kwargs).arguments
         except TypeError:
-            given = None  # the function says best what is wrong
+            given = None  # let the function raise its own TypeError
         if given is None:
             return self.function(*args, **kwargs)
         return Intercepted(self, given, [handler for _, handler in self.handlers]).run()
@@ -84,7 +87,7 @@ class Patches(contextlib.ExitStack):
     """Changes to classes and modules, undone on exit. A name that this release of a library lacks is skipped."""
 
     def replace(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        """Set the attribute to ``wrap`` of what it is now."""
+        """Replace the attribute with ``wrap(current_value)``."""
         if not hasattr(owner, name):
             return
         if name in vars(owner):
@@ -103,7 +106,7 @@ class Patches(contextlib.ExitStack):
 
 
 def _can_bind(function: object) -> bool:
-    """False for a test's own mock, or a wrapper that hides the parameters. Those are left alone."""
+    """Whether ``function`` can be intercepted. Mocks, and wrappers that take only ``*args``, are left unpatched."""
     if not inspect.isfunction(function):
         return False
     first = next(iter(inspect.signature(function).parameters.values()), None)
@@ -119,5 +122,5 @@ def _remove(owner: Any, name: str, handler: Handler) -> None:
 
 
 def wait_unseen(stage: Any, operation: Any, timeout_ns: int = 2**64 - 1) -> int:
-    """Wait for an ovstage operation without any handler hearing of it, and return its ``ErrorCode``."""
+    """Wait for an ovstage operation, bypassing all handlers, and return its ``ErrorCode``."""
     return int(inspect.unwrap(type(stage).wait_op_raw)(stage, operation, timeout_ns))

@@ -1,1 +1,1 @@
-"""Checking a whole program: each of its Python processes watches itself, and leaves a record in one folder."""
+"""Checks a whole program. Each of its Python processes checks itself, and writes a record to a shared folder."""

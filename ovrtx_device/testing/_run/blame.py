@@ -25,6 +25,6 @@ def pytest_runtest_makereport() -> Generator[None, pytest.TestReport, pytest.Tes
 
 
 def pytest_runtest_logstart() -> None:
-    """What happened between tests, as in their collection, fails the run and none of them."""
+    """Do not blame a test for findings made between tests, such as during collection. They still fail the run."""
     for watch in watches:
         watch.report.take_recent()

@@ -1,4 +1,4 @@
-"""The folder of a checked run, from the side of whoever started it."""
+"""Creates the temporary folder of a checked run, and combines its processes' records into one report."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ovrtx_device.testing._checker.report import accepting_text
 from ovrtx_device.testing._checker.summary import combined
 from ovrtx_device.testing._run.startup import SETTINGS, VARIABLE, with_watch
 
-_GRACE_SECONDS = 5  # for helpers that end when they notice that the program has
+_GRACE_SECONDS = 5  # time for child processes to notice that the program has exited, and to exit too
 
 
 class RunFolder:
@@ -23,15 +23,15 @@ class RunFolder:
         Path(self.path, SETTINGS).write_text(json.dumps({"simulate": simulate, "accept": accept}), "utf-8")
 
     def environment(self) -> dict[str, str]:
-        """This process's, changed so that a Python child is watched."""
+        """This process's environment, with the variables added that make a child Python process check itself."""
         return with_watch({**os.environ, VARIABLE: self.path}, self.path)
 
     def state(self) -> object:
-        """Something that is quick to get, and differs once a process has something new to tell."""
+        """A cheap snapshot of the record files' sizes, which changes when a process reports something new."""
         return {path.name: path.stat().st_size for path in Path(self.path).glob("*.json")}
 
     def report(self, *, is_over: bool = False) -> dict[str, Any]:
-        """The JSON report so far. Once the program ``is_over``, it also tells of the processes that did not finish."""
+        """The JSON report so far. With ``is_over``, it also covers processes that were unchecked or did not finish."""
         records, deadline = self._records(), time.monotonic() + _GRACE_SECONDS
         while is_over and any(map(_is_running, records)) and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -53,7 +53,7 @@ class RunFolder:
         if command := record.get("unwatched"):
             if text := accepting_text(self._accept, [command]):
                 return {"used_accept": [text], "not_seen": {f"the process {command!r}": 1}}
-            fix = f"Leave out {record['option']}, or accept some words of the command."
+            fix = f"Leave out {record['option']}, or accept the process by some words of its command line."
             return {"fault": f"The process {command!r} was not checked, because it ignores PYTHONPATH. {fix}"}
         if _is_running(record):
             return {"fault": f"The process {record['pid']} outlived the program, so the rest of it was not checked."}

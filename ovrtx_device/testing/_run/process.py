@@ -1,4 +1,4 @@
-"""The watch over one process of a checked program."""
+"""Runs the checker or the simulation in one process of a checked program, and writes that process's record."""
 
 from __future__ import annotations
 
@@ -15,11 +15,14 @@ from ovrtx_device.testing._checker.report import Report
 from ovrtx_device.testing._run.startup import SETTINGS, write_record
 
 watches: list[ProcessWatch] = []
-"""This process's watch, if it has one."""
+"""This process's ``ProcessWatch``, if it has one."""
 
 
 class ProcessWatch:
-    """It writes its record at once, at each new finding and at the end, so a process that is killed leaves one too."""
+    """Checks this process.
+
+    It writes its record at the start, after each new finding and at the end, so that a killed process also leaves one.
+    """
 
     def __init__(self, folder: str) -> None:
         settings = json.loads(Path(folder, SETTINGS).read_text("utf-8"))
@@ -55,7 +58,7 @@ class ProcessWatch:
         self.save()
 
     def _finish_and_exit(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """``os._exit``, with which each process that ``multiprocessing`` has forked ends."""
+        """Replaces ``os._exit``, which skips ``atexit`` and is how processes forked by ``multiprocessing`` exit."""
         try:
             self.report.last_checks()
             self.save(is_final=True)

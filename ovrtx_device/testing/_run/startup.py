@@ -1,6 +1,7 @@
-"""What each process of a checked program does before its first line. It imports nothing of this package until then.
+"""Sets up checking in each process of a checked program, before the program's first line runs.
 
-The watch begins when the program imports Warp or one of its neighbours, so whatever it sets before that takes effect.
+Checking starts, and this package is imported, only when the program imports Warp, torch, ovstage or a related library.
+Any setting that the program makes before that import therefore still takes effect.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from types import ModuleType
 from typing import Any
 
 VARIABLE = "OVRTX_DEVICE_CHECK"
-"""Holds the run's folder, which has ``SETTINGS``, and gets each process's record."""
+"""The environment variable that names the run's folder, which holds the ``SETTINGS`` file and each process's record."""
 SETTINGS = "settings"
 BLAME_PLUGIN = "ovrtx_device.testing._run.blame"
 
@@ -28,7 +29,10 @@ _IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqRsuvx]*[EIS]\w*")
 
 
 def with_watch(environment: Mapping[Any, Any], folder: str) -> dict[str, str]:
-    """The environment in which a Python process is watched. A check inside a check keeps its own folder."""
+    """Return ``environment`` with the variables that make a Python process check itself.
+
+    A folder that ``environment`` already names is kept, so that a nested check uses its own.
+    """
     changed = {VARIABLE: folder} | {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}
     for name, (first, separator) in _PREFIXES.items():
         others = changed[name].split(separator) if changed.get(name) else []
@@ -37,20 +41,23 @@ def with_watch(environment: Mapping[Any, Any], folder: str) -> dict[str, str]:
 
 
 def write_record(folder: str, name: str, record: dict[str, Any]) -> None:
-    """A reader never sees half of it. If it cannot be written, the last one is marked, which needs no room."""
+    """Write a process's record atomically.
+
+    If that fails, rename the previous record to ``.lost``, which needs no disk space.
+    """
     path = os.path.join(folder, name)
     try:
         with open(f"{path}.new", "w", encoding="utf-8") as file:
             json.dump(record, file)
         os.replace(f"{path}.new", f"{path}.json")
     except OSError:
-        with contextlib.suppress(OSError):  # the run is over, and its folder gone
+        with contextlib.suppress(OSError):  # the run is over, and its folder was deleted
             os.rename(f"{path}.json", f"{path}.lost")
 
 
 @contextlib.contextmanager
 def children_watched(folder: str, when_imported: Callable[..., Callable[[], None]]) -> Iterator[None]:
-    """Keep the watch in the environment of child processes, whatever the program does to its variables."""
+    """Keep the check's variables in child processes' environments, even if the program changes or removes them."""
     with contextlib.ExitStack() as undo:
 
         def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
@@ -82,7 +89,8 @@ def _note_unwatched(folder: str, pid: int, args: Any) -> None:
         return
     for word in words[1:]:
         if _IGNORES_PYTHONPATH.fullmatch(word):
-            if not any(other.endswith(os.path.join("gpus", "_drivers", "_child.py")) for other in words):  # our probe
+            # This library's own driver probe is exempt.
+            if not any(other.endswith(os.path.join("gpus", "_drivers", "_child.py")) for other in words):
                 write_record(folder, f"{pid}-unwatched", {"unwatched": " ".join(words)[:200], "option": word})
             return
         if word in ("-c", "-m") or word.endswith(".py"):
@@ -90,7 +98,11 @@ def _note_unwatched(folder: str, pid: int, args: Any) -> None:
 
 
 class _Starter:
-    """Begins the watch. It is also a finder, for a program that looks for ovrtx before it has imported anything."""
+    """Starts checking this process.
+
+    It is also an import finder, so that a simulated run's ovrtx double is found by a program that looks for ovrtx
+    before it imports anything else.
+    """
 
     def __init__(self, folder: str, is_simulated: bool) -> None:
         self._folder, self._is_simulated, self._has_started = folder, is_simulated, False
@@ -98,7 +110,7 @@ class _Starter:
 
     def start(self, module: ModuleType | None = None) -> None:
         is_inside_ours = "ovrtx_device" in sys.modules and module is not sys.modules["ovrtx_device"]
-        if self._has_started or is_inside_ours:  # the end of that import comes here again
+        if self._has_started or is_inside_ours:  # start() is called again when ovrtx_device has been imported
             return
         self._has_started = True
         try:
@@ -121,7 +133,7 @@ class _Starter:
 
 
 class _OurPackage:
-    """The last finder, for a program whose own search path lacks this package."""
+    """A fallback import finder for ``ovrtx_device``, for a program whose own ``sys.path`` lacks it."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
         root = os.path.dirname(os.path.dirname(os.path.dirname(_HERE)))

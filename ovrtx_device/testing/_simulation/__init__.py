@@ -1,1 +1,1 @@
-"""GPUs that run on the CPU."""
+"""Simulates CUDA GPUs for Warp and torch on the CPU."""

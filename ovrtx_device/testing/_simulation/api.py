@@ -1,4 +1,4 @@
-"""``simulated_gpus``: the public face of the simulation."""
+"""Defines ``simulated_gpus``, the context manager that starts and ends a simulation."""
 
 from __future__ import annotations
 
@@ -51,10 +51,11 @@ class SimulatedGpus:
 
 
 @contextlib.contextmanager
-def _real_garbage_set_aside() -> Iterator[None]:
-    """Keep the collector from finalizing a real GPU's objects, whose waits would reach the simulated driver.
+def _real_garbage_frozen() -> Iterator[None]:
+    """Stop the garbage collector from finalizing a real GPU's objects during the simulation.
 
-    A full collection beforehand would do too, but takes a good part of a second once torch has been imported.
+    Their finalizers may synchronize, and those calls would reach the simulated driver. A full collection beforehand
+    would also prevent that, but takes a good part of a second once torch has been imported.
     """
     if not any(gpu.has_context for gpu in wp.get_cuda_devices()):
         yield
@@ -77,15 +78,16 @@ def gpu_count(given: int | str) -> int:
 def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     """Give Warp ``count`` simulated GPUs in place of any real ones, and check the work that is done on them.
 
-    Kernels run on the CPU, at once. ``cuda:0`` starts as the default device. On exit Warp is as it was, and the
+    Kernels run immediately, on the CPU. ``cuda:0`` starts as the default device. On exit Warp is restored, and the
     arrays and streams of the simulated GPUs can no longer be used.
 
     Raises:
-        SimulationError: Work was on the wrong device, out of order, on memory that was gone, or forbidden during a
-            graph capture; or a double's mapping or operation was left open. It is raised by the call at fault where
-            that is possible, and again on exit if it was caught.
+        SimulationError: Work was on the wrong device, raced with other work, used freed or released memory, or was
+            forbidden during a graph capture; or a double's mapping or operation was left open. The faulty call raises
+            it where that is possible. If the program catches it, it is raised again on exit.
         NotModelledError: The program did something that cannot be simulated.
-        RuntimeError: Another such block is open. The simulation of a checked run makes way for this one.
+        RuntimeError: Another ``simulated_gpus`` block is open. Nesting is allowed only inside the simulation of
+            ``ovrtx-device check --simulate`` or ``pytest --simulate-gpus``, which is suspended until this block ends.
 
     Example:
         >>> import warp as wp
@@ -98,7 +100,7 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     if isinstance(count, bool) or not isinstance(count, int):
         raise TypeError(f"Expected the number of GPUs as an int, found {count!r}.")
     gpu_count(count)
-    wp.init()  # at which the simulation of a checked run begins
+    wp.init()  # in a checked run, this starts the run's own simulation
     if (outer := running_driver()) and not outer.serves_a_run:
         raise RuntimeError(
             "There can be one simulation at a time, and one is running. Use it, or leave its block first."
@@ -112,17 +114,19 @@ def simulated_gpus(count: int = 1) -> Iterator[SimulatedGpus]:
     drivers.append(driver)
     running.append(tracker)
     try:
-        with _real_garbage_set_aside(), warp_patches.installed(driver) as devices, Patches() as patches:
+        with _real_garbage_frozen(), warp_patches.installed(driver) as devices, Patches() as patches:
             if outer is None:
-                watch_ovrtx(patches, ovrtx_double, running_driver)  # the demo uses it outside ovrtx_doubles()
+                watch_ovrtx(patches, ovrtx_double, running_driver)  # the demo uses the double outside ovrtx_doubles()
             else:
                 tracker.findings.on_refusal = outer.tracker.findings.on_refusal
             try:
                 yield SimulatedGpus(driver, devices)
                 driver.last_checks()
             finally:
-                # Released before the devices end, since the collector may run a binding's finalizer at any moment.
-                # Kept until the verdict: freeing what the hand-offs keep alive would be reported as a fault.
+                # Release the adapters before the devices end, since the garbage collector may run a binding's finalizer
+                # at any moment.
+                # Keep them referenced until the findings have been raised: freeing the arrays that they keep alive for
+                # hand-offs would be reported as a fault.
                 _adapters = [release_device(device) for device in devices]
     except BaseException as error:
         tracker.findings.conclude(error)

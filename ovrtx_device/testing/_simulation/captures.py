@@ -1,4 +1,4 @@
-"""Which streams are capturing, and what CUDA forbids meanwhile."""
+"""Tracks which streams are capturing a graph, and reports the calls that CUDA forbids during a capture."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class Capture:
     site: Site
     thread: int = field(default_factory=threading.get_ident)
     branches: dict[Stream, int] = field(default_factory=dict)
-    is_spoiled: bool = False
+    is_invalidated: bool = False
 
 
 class _ThreadMode(threading.local):
@@ -41,7 +41,8 @@ class Captures:
         self._tracker = tracker
         self._by_stream: dict[Stream, Capture] = {}
         self._recorded: weakref.WeakKeyDictionary[Event, tuple[weakref.ref[Capture], Event]]
-        self._recorded = weakref.WeakKeyDictionary()  # for each event last recorded in a capture, its place there
+        # For each event last recorded in a capture: that capture, and an event that marks the record in its graph.
+        self._recorded = weakref.WeakKeyDictionary()
         self._recorded_outside: weakref.WeakSet[Event] = weakref.WeakSet()
         self._thread = _ThreadMode()
 
@@ -49,7 +50,7 @@ class Captures:
         return None if stream is None else self._by_stream.get(stream)
 
     def begin(self, stream: Stream, graph: Graph, mode: Mode) -> None:
-        """Capture into ``graph``, after what it holds already."""
+        """Begin capturing ``stream``, and append the captured work to ``graph``."""
         capture = Capture(graph, mode, user_site(), branches={stream: 0})
         if self._is_default(stream):
             fix = "Capture on another stream, for example inside `with wp.ScopedStream(wp.Stream(device)):`."
@@ -57,7 +58,7 @@ class Captures:
         self._by_stream[stream] = capture
 
     def end(self, stream: Stream) -> Capture:
-        """Warp joins the streams that were forked and not joined."""
+        """End the capture of ``stream``. As Warp does, join any forked streams that the program did not join."""
         capture = self._by_stream[stream]
         for member, branch in capture.branches.items():
             del self._by_stream[member]
@@ -72,7 +73,7 @@ class Captures:
         return previous
 
     def record(self, event: Event, stream: Stream, external: bool) -> bool:
-        """Whether the capture of ``stream`` took this, so that it is not to be done now."""
+        """Capture an event record if ``stream`` is capturing. Returns ``False`` if the caller must record it now."""
         self.require_usable(stream)
         self._recorded.pop(event, None)
         if (capture := self.of(stream)) is None:
@@ -87,7 +88,11 @@ class Captures:
         return True
 
     def wait(self, stream: Stream, event: Event, external: bool) -> bool:
-        """Whether a capture took this. A stream that waits for a captured event joins that capture."""
+        """Capture a wait for ``event``.
+
+        Returns ``False`` if no capture is involved, and the caller must wait now. A stream that waits for a captured
+        event joins that capture.
+        """
         self.require_usable(stream)
         capture = self.of(stream)
         if capture is not None and external:
@@ -106,39 +111,39 @@ class Captures:
             capture = self._by_stream[stream] = source
             capture.branches[stream] = capture.graph.add_branch(stream.gpu)
         elif capture is not source:
-            source.is_spoiled = True
+            source.is_invalidated = True
             self.forbid(capture, f"{stream} waits for the work of another capture", "Capture the two as one graph.")
         capture.graph.add_wait(capture.branches[stream], place)
         return True
 
     def require_usable(self, stream: Stream) -> None:
-        """The default stream would wait for the blocking streams of its GPU, so none of those may be capturing."""
+        """Forbid the default stream while a blocking stream of its GPU is capturing, since it would wait for that."""
         if self._by_stream and self._is_default(stream):
             for other, capture in self._by_stream.items():
                 if other.blocking and other.gpu == stream.gpu:
                     self.forbid(capture, f"{stream} is used, as it is by array.numpy() and by torch")
 
     def require_waitable(self, what: Stream | Event | int) -> None:
-        """Check a call that blocks the host on a stream, an event or a GPU, or asks whether it would."""
+        """Check a call that synchronizes the host with a stream, an event or a GPU, or that queries one."""
         if isinstance(what, Event) and what in self._recorded:
-            self.forbid(self._source_of(what), "the host waits for a captured event, or asks about it")
+            self.forbid(self._source_of(what), "the host waits for a captured event, or queries it")
         for stream, capture in self._by_stream.items():
             if what in (stream, stream.gpu):
-                self.forbid(capture, f"the host waits for {stream}, or asks about it")
+                self.forbid(capture, f"the host waits for {stream}, or queries it")
         if isinstance(what, Stream):
             self.require_usable(what)
-        self.require_relaxed("the host waits for other work, or asks about it")
+        self.require_relaxed("the host waits for other work, or queries it")
 
-    def require_relaxed(self, action: str, *, is_loud: bool = False) -> None:
-        """Check a call that CUDA counts as unsafe beside any capture, whichever stream it concerns."""
+    def require_relaxed(self, action: str, *, warp_raises: bool = False) -> None:
+        """Check a call that CUDA treats as unsafe during any non-relaxed capture, whichever stream it uses."""
         if self._thread.mode is not Mode.RELAXED:
             for capture in self._by_stream.values():
                 is_own = capture.thread == threading.get_ident()
                 if (is_own and capture.mode is not Mode.RELAXED) or capture.mode is self._thread.mode is Mode.GLOBAL:
-                    self.forbid(capture, action, is_loud=is_loud)
+                    self.forbid(capture, action, warp_raises=warp_raises)
 
     def note_uncaptured(self, stream: Stream | None) -> None:
-        """Work runs at once, on a stream or on the CPU. It may have been meant for a capture of this thread's."""
+        """Note work that runs now, on a stream or the CPU, but may have been meant for this thread's capture."""
         own = {other: capture for other, capture in self._by_stream.items() if capture.thread == threading.get_ident()}
         for other, capture in own.items():
             if stream is not None and all(each.gpu != stream.gpu for each in own):
@@ -147,12 +152,16 @@ class Captures:
             steps = ("the capture began", capture.site), (f"run at once on {stream or 'the cpu'}", user_site())
             capture.graph.missed = capture.graph.missed or steps
 
-    def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT, *, is_loud: bool = False) -> NoReturn:
-        """``is_loud`` says that Warp raises at once for this call, so the program knows."""
-        capture.is_spoiled = True
+    def forbid(self, capture: Capture, action: str, fix: str = _MOVE_IT, *, warp_raises: bool = False) -> NoReturn:
+        """Invalidate ``capture``, and report the forbidden call.
+
+        Pass ``warp_raises=True`` if Warp itself raises immediately for this call, so that the program can handle the
+        error.
+        """
+        capture.is_invalidated = True
         steps = ("the capture began", capture.site), ("the call", user_site())
         findings = self._tracker.findings
-        report = findings.refuse if is_loud else findings.fail
+        report = findings.refuse if warp_raises else findings.fail
         report(f"Forbidden during a graph capture: {action}.", *steps, fix=fix)
 
     def _source_of(self, event: Event) -> Capture:

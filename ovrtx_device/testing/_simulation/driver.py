@@ -1,4 +1,4 @@
-"""A CUDA driver in miniature: the integer handles of contexts, streams and events, and what each call orders."""
+"""Simulates the CUDA driver: context, stream and event handles, and the ordering that each call establishes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from ovrtx_device.testing._simulation.graphs import Graph, Node, Work
 from ovrtx_device.testing._simulation.host_memory import HostMemory
 from ovrtx_device.testing._simulation.memory import Memory
 
-# Odd, so never a real handle (those are aligned pointers), and never repeated, so a stale one is recognised.
+# Handles are odd, so they never equal a real one (an aligned pointer). They are never reused, so a stale one is
+# recognised.
 new_handle = itertools.count(1001, 2).__next__
 
 
@@ -43,27 +44,30 @@ class _ThreadState(threading.local):
 
 
 class SimulatedDriver:
-    """It is also the ``Watcher`` that hears of the calls of ovrtx and ovstage."""
+    """The state of one simulation. It also implements ``Watcher``, to which ovrtx and ovstage calls are reported."""
 
     def __init__(self, gpus: int) -> None:
         self.tracker = Tracker(gpus)
         self.memory = Memory(self.tracker)
         self.contexts = [new_handle() for _ in range(gpus)]
-        self.current_handles: list[int | None] = [None] * gpus  # the native library's own idea of each GPU's stream
+        self.current_handles: list[int | None] = [None] * gpus  # each GPU's current stream in the native library
         self.warp_memory = WarpMemory(self.tracker.buffers, self.memory.read)
         self.captures = Captures(self.tracker)
         self.graphs: dict[int, Graph] = {}
         self.retargeted: weakref.WeakSet[Node] = weakref.WeakSet()
         self.thread = _ThreadState()
         self.lock = threading.RLock()
-        """Held by Warp's native calls and by the wrappers of ovrtx and ovstage, since the tracker is not made for
-        threads. CPU launches, torch operators, host reads and frees do not take it."""
+        """Held by Warp's native calls and by the wrappers of ovrtx and ovstage, since the tracker is not
+        thread-safe. CPU launches, torch operators, host reads and frees do not take it."""
         self.kept_until_verdict: list[object] = []
         self.serves_a_run = False
         self.registered: set[int] = set()
-        """The streams that Warp's native library knows. Collecting any one wrapper of a stream unregisters it."""
+        """The streams registered with Warp's native library.
+
+        Collecting any ``wp.Stream`` of a handle unregisters it.
+        """
         self.has_torch_tensors = False
-        """Whether torch has "started CUDA" here, so that our calls join its stream, which is the default one."""
+        """Whether torch has used a simulated GPU. If so, hand-offs also wait for torch's stream, the default stream."""
         self._ordering = self.tracker.ordering
         self._findings = self.tracker.findings
         self._streams: dict[int, Stream] = {}
@@ -77,12 +81,12 @@ class SimulatedDriver:
         return self.lock
 
     def last_checks(self) -> None:
-        with contextlib.suppress(SimulationError):  # it is recorded, and raised in its turn
+        with contextlib.suppress(SimulationError):  # the finding is recorded, and raised when the simulation ends
             self.memory.check_pinned()
         self.tracker.report_left_open()
 
     def adopt(self, address: int, size: int, gpu: int | None) -> None:
-        """The simulation allocated this memory itself, but the library may have lent it out before."""
+        """Clear the history of a buffer that ovrtx or ovstage lends to the program, as it may have been lent before."""
         if buffer := self.tracker.buffers.find(address):
             buffer.history, buffer.ended, buffer.site = History(), None, user_site()
 
@@ -155,13 +159,14 @@ class SimulatedDriver:
         return reason
 
     def allocate(self, size: int, gpu: int | None) -> int | None:
-        self.captures.require_relaxed("memory is allocated that is pinned, or not from the pool", is_loud=True)
+        self.captures.require_relaxed("pinned or non-pooled memory is allocated", warp_raises=True)
         return self._allocate_or_refuse(size, gpu)
 
     def _allocate_or_refuse(self, size: int, gpu: int | None, pool_stream: Stream | None = None) -> int | None:
         address = self.memory.allocate(size, gpu, pool_stream)
         if address is None:
-            self.refuse("Warp CUDA error 2: out of memory")  # or an older error would be taken for the cause
+            # Otherwise Warp's previous error would be reported as the cause.
+            self.refuse("Warp CUDA error 2: out of memory")
         return address
 
     def allocate_from_pool(self, size: int, stream: Stream) -> int | None:
@@ -238,7 +243,11 @@ class SimulatedDriver:
         return True
 
     def is_finished(self, what: Stream | Event) -> bool:
-        """Unfinished work is "not ready" the first time, so that both branches run and polling loops end."""
+        """Query a stream or an event.
+
+        The first query of unfinished work returns "not ready", and the next one completes it. That exercises both
+        branches of the caller, and lets polling loops end.
+        """
         self.captures.require_waitable(what)
         clock = self._ordering.work_behind(what)
         asked, self._asked[what] = self._asked.get(what), dict(clock)
@@ -247,11 +256,11 @@ class SimulatedDriver:
         return self._ordering.host_has_seen(clock)
 
     def milliseconds_between(self, start: Event, end: Event) -> float:
-        """The time that the CPU took. Where CUDA would print an error and give 0, this is a fault."""
+        """The CPU time between two events. Where CUDA would print an error and return 0, this reports a fault."""
         began, ended = self._times.get(start), self._times.get(end)
         if began is None or ended is None or not all(self._ordering.host_has_seen(e.clock) for e in (start, end)):
             self._findings.found(
-                "No elapsed time: it takes two events with enable_timing=True that were recorded and have completed.",
+                "No elapsed time: both events need enable_timing=True, and must have been recorded and have completed.",
                 ("asked for", user_site()),
                 fix="Make both with wp.Event(enable_timing=True), record them, and leave synchronize=True.",
             )
@@ -270,7 +279,7 @@ class SimulatedDriver:
         return True
 
     def copy_work(self, target: int, source: int, size: int, on_host: Sequence[HostMemory] = ()) -> Work:
-        """A copy on a stream. ``on_host`` is the pageable memory at its ends, if a graph is to replay it."""
+        """Describe a copy on a stream. For a captured copy, ``on_host`` tracks its pageable source or destination."""
         uses, site = contiguous_copy_uses(target, source, size, anywhere=True), user_site()
 
         def run() -> None:
@@ -289,7 +298,7 @@ class SimulatedDriver:
     def require_on(self, gpu: int, stream: Stream, what: str) -> None:
         if stream.gpu != gpu:
             self._findings.fail(
-                f"Wrong device: {what} of cuda:{gpu} was put on {stream}.",
+                f"Wrong device: {what} of cuda:{gpu} was queued on {stream}.",
                 ("queued", user_site()),
                 fix="Use a stream of the same GPU. Handles 0 and 1 mean the default stream of whichever GPU is "
                 "current, so use them inside wp.ScopedDevice(device).",

@@ -1,4 +1,4 @@
-"""Stands in for the native calls with which Warp captures and launches graphs. Each has the name of its original."""
+"""Simulates Warp's native calls that capture and launch graphs. Each method is named after the call it replaces."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class GraphCalls:
 
     def cuda_graph_end_capture(self, context: int, stream: int, graph_out: Any) -> bool:
         capture = self._captures.end(self._driver.stream(stream, self._driver.bind(context)))
-        if capture.is_spoiled:
+        if capture.is_invalidated:
             self._driver.destroy_graph(capture.graph.handle)
             return self._driver.refuse("The capture failed because of an earlier call that CUDA forbids during one.")
         graph_out._obj.value = capture.graph.handle
@@ -57,7 +57,7 @@ class GraphCalls:
         return True
 
     def cuda_graph_create_exec(self, context: int, stream: int | None, graph: Any, executable_out: Any) -> bool:
-        """A graph has one executable at a time, so they share a handle."""
+        """A graph has one executable at a time, so the executable uses the graph's handle."""
         self._last_launches[graph.value] = Event(self._driver.bind(context))
         executable_out._obj.value = graph.value
         return True
@@ -120,7 +120,7 @@ class GraphCalls:
 
     def cuda_graph_check_conditional_body(self, graph: Any) -> bool:
         body = self._graphs[graph.value]
-        self._driver.destroy_graph(body.handle)  # only its handle: from now on its parent keeps it
+        self._driver.destroy_graph(body.handle)  # this drops only the handle, since the parent graph now owns the body
         reason = f"Conditional body graph contains an unsupported operation ({_unsupported(body)})"
         return body.allows_conditions or self._driver.refuse(reason)
 

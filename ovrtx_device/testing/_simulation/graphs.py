@@ -1,4 +1,4 @@
-"""A captured graph: the work that was recorded, on which branch, and how it is replayed."""
+"""Stores the work that a simulated CUDA graph captured, branch by branch, and replays it."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Work:
     uses: Callable[[], Sequence[Use]]
     run: Callable[[], object]
     frozen: Callable[[], Mapping[str, object]] = dict
-    """What a capture freezes of it, such as pointers and numbers, by the words for them in a report."""
+    """The values that a capture fixes, such as pointers and numbers, keyed by their description in a report."""
 
 
 @dataclass(eq=False)
@@ -32,7 +32,10 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
-    """Each stream that joined the capture is a branch. The first one replays on the stream that launches it."""
+    """A captured graph, with one branch per stream that joined the capture.
+
+    Branch 0 replays on the launching stream.
+    """
 
     gpu: int
     handle: int
@@ -40,11 +43,11 @@ class Graph:
     memory: Memory
     nodes: list[Node] = field(default_factory=list)
     allocations: list[tuple[Site, int, int]] = field(default_factory=list)
-    """Where each was made, its size and its address. The graph keeps them for as long as it lives."""
+    """The call site, size and address of each captured allocation. They are freed when the graph is destroyed."""
     allows_conditions: bool = True
     """False once it has a node that CUDA does not allow in the body of a conditional node."""
     missed: tuple[tuple[str, Site], ...] = ()
-    """The capture, and the first work that its thread queued elsewhere meanwhile."""
+    """Where the capture began, and where its thread first ran work outside the capture."""
     _steps: list[tuple[int, Callable[[Stream], object]]] = field(default_factory=list)
     _branches: list[Stream] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""The ordinary host memory that a captured copy uses. A graph keeps only its address."""
+"""Detects when the pageable host memory of a captured copy is freed. A CUDA graph stores only the address."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ from ovrtx_device.testing._ordering.sites import Site, user_site
 
 
 class HostMemory:
-    """Follows whatever owns the memory of ``array``. If that is not known, it keeps the array, so a replay is safe."""
+    """Records where the owner of ``array``'s memory is freed.
+
+    If the owner is unknown, this keeps ``array`` alive instead, so that a replay is safe.
+    """
 
     def __init__(self, array: Any) -> None:
         self.freed_at: Site | None = None
@@ -25,7 +28,10 @@ class HostMemory:
 
     @classmethod
     def find(cls, address: int, frames: Iterable[FrameType]) -> HostMemory | None:
-        """The native call gets only an address. Its callers in Warp have the array."""
+        """Find the array that contains ``address`` among the locals of Warp's ``frames``.
+
+        The native call receives only the address, not the array.
+        """
         values = (value for frame in frames for value in frame.f_locals.values())
         arrays = (value for value in values if isinstance(value, np.ndarray | wp.array) and getattr(value, "ptr", True))
         holders = [array for array in arrays if span_of(array)[0] <= address < span_of(array)[1]]
@@ -33,7 +39,7 @@ class HostMemory:
 
 
 def _owner(array: Any) -> Any:
-    """The last array in a chain of views, or its torch storage. ``None`` if it has nothing but an address."""
+    """The base array of a chain of views, or its torch storage. ``None`` if that array does not own its memory."""
     while isinstance(base := array.base if isinstance(array, np.ndarray) else owner_of(array), np.ndarray | wp.array):
         array = base
     if isinstance(array, np.ndarray):

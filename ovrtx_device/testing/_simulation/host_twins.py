@@ -1,4 +1,4 @@
-"""Does the work of Warp's native GPU functions with their twins for the CPU: fills, sorts, scans, meshes and so on."""
+"""Runs Warp's native ``*_device`` functions (fills, sorts, scans, meshes and so on) with their ``*_host`` twins."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ovrtx_device.testing._ordering.warp_geometry import CREATES, address_of, cr
 from ovrtx_device.testing._simulation.driver import SimulatedDriver
 from ovrtx_device.testing._simulation.graphs import Work
 
-_SAH, _LBVH = 0, 2  # BVH constructors. The CPU lacks the second, which changes a tree's shape but no query's hits
+# BVH constructors. The CPU lacks LBVH. Using SAH instead changes a tree's shape, but not a query's hits.
+_SAH, _LBVH = 0, 2
 _CONSTRUCTOR_AT = {"mesh_create_device": 6, "bvh_create_device": 3}
 _HOST_ARGUMENT_COUNTS = {"memset": 3, "array_scan": 7}
 _FILL_VALUE_AT = {"memtile_device": 2, "array_fill_device": 3}
@@ -26,19 +27,20 @@ class HostTwins:
     def __init__(self, real: Any, driver: SimulatedDriver) -> None:
         self._real, self._driver, self._geometries = real, driver, driver.warp_memory.geometries
         self._bvh_constructors: dict[int, int] = {}
-        self._aliases: dict[int, Callable[[], object]] = {}  # what destroys each volume that lies in a caller's array
+        # By id, the destructor of each volume that aliases a caller's array.
+        self._aliases: dict[int, Callable[[], object]] = {}
 
     def call(self, call: NativeCall, *args: Any) -> int:
         driver = self._driver
         if call.takes_id and args[0] not in self._geometries:
-            driver.tracker.findings.not_modelled(f"{call.by} on a real GPU, or on one of an earlier simulation")
+            driver.tracker.findings.not_modelled(f"{call.by} on a real GPU, or on a GPU of an earlier simulation")
         if any(_is_fabric(arg) for arg in args):
             driver.tracker.findings.not_modelled("Fabric arrays")
         stream = self._stream_for(call, args)
         if CREATES.fullmatch(call.name):
             return self._create(call, args, stream)
         values = list(args)
-        if (at := _FILL_VALUE_AT.get(call.name)) is not None:  # the value is the caller's, who may change it
+        if (at := _FILL_VALUE_AT.get(call.name)) is not None:  # copy the value, since the caller may change it
             values[at] = ctypes.string_at(args[at], args[at + 1])
         host = self._twin(call, values)
 
@@ -48,7 +50,8 @@ class HostTwins:
                 self._geometries[args[0]].replace_array(call.name, args)
 
         def uses() -> Any:
-            if call.takes_id and args[0] not in self._geometries:  # a replay outlived it, which this use reports
+            # If the geometry was destroyed before this replay, a use of its id reports that.
+            if call.takes_id and args[0] not in self._geometries:
                 return driver.warp_memory.pointer_uses(args[0], call.by, writes=True)
             return call.uses(driver.warp_memory, args)
 
@@ -58,7 +61,7 @@ class HostTwins:
 
         driver.submit(stream, Work(call.by, uses, run, frozen))
         if call.name.startswith("bsr_") and isinstance(args[-1], int) and driver.is_event(args[-1]):
-            driver.record_event(driver.event(args[-1]), stream)  # older versions of Warp ask for that
+            driver.record_event(driver.event(args[-1]), stream)  # older versions of Warp pass an event to record
         return 1
 
     def destroy(self, geometry_id: int, *_: object) -> None:

@@ -25,7 +25,7 @@ _MOST_THREADS = 1024
 
 @dataclass(frozen=True)
 class EntryPoint:
-    """What Warp takes for a CUDA function."""
+    """Stands in for the handle of a CUDA function."""
 
     kernel: Any
     function: Callable[..., None]
@@ -33,7 +33,10 @@ class EntryPoint:
 
 
 class CpuBuild:
-    """What Warp takes for a module that is loaded on a GPU. Only tile kernels are built with whole blocks."""
+    """Stands in for a module that is loaded on a GPU.
+
+    Only tile kernels are built with more than one thread per block.
+    """
 
     def __init__(self, module: Any, block_dim: int | None, load: Callable[..., Any], findings: Findings) -> None:
         self._load = functools.partial(build_for_cpu, module, load=load, findings=findings)
@@ -71,7 +74,7 @@ def launch(
     if plan.cooperates and not _RUNS_BLOCKS and not _keep_one_thread_a_block(plan, bounds, block_dim):
         driver.tracker.findings.not_modelled(
             f"tile kernels that need more than one thread a block (such as {plan.name}) on Warp {wp.__version__}. "
-            "They do on Warp 1.20"
+            "Such kernels are modelled on Warp 1.20"
         )
     if (
         plan.cooperates
@@ -100,7 +103,10 @@ def launch(
 
 
 def _keep_one_thread_a_block(plan: KernelPlan, bounds: Any, block_dim: int) -> bool:
-    """Shrink a launch as Warp does for the CPU. That is right if the kernel ignores its thread, or asks how many."""
+    """Shrink a launch to one thread per block, as Warp does for the CPU, and return whether that was possible.
+
+    The result is correct only if the kernel ignores its thread index, or reads the block size with ``wp.block_dim``.
+    """
     if bounds.coord_mult % block_dim == 0 and not plan.usage.builtins & {"tile", "untile"}:
         bounds.coord_mult //= block_dim
     elif bounds.shape[-1] == block_dim and "block_dim" in plan.usage.builtins:
@@ -112,7 +118,7 @@ def _keep_one_thread_a_block(plan: KernelPlan, bounds: Any, block_dim: int) -> b
 
 
 def invoke_on_host(driver: SimulatedDriver, invoke: Any, kernel: Any, hooks: Any, params: Any, adjoint: bool) -> None:
-    """A launch on the real CPU, which may still be given the memory of a simulated GPU."""
+    """Run and check a launch on the CPU device, whose arguments may still be in the memory of a simulated GPU."""
     names = [arg.label for arg in kernel.adj.args]
     starts = (1, 1 + len(names))[: 1 + adjoint]
     structs = [SimpleNamespace(**dict(zip(names, params[start:], strict=False))) for start in starts]

@@ -1,4 +1,7 @@
-"""Checks of this library's own rules. The library knows nothing of the simulation, so they are wrapped round it."""
+"""Patches ovrtx_device to detect stale graph replays, and writes to a binding's array after its block has ended.
+
+The checks are patched in from here because the library itself does not depend on the simulation.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ from ovrtx_device.testing._simulation.running import running_driver
 
 _FIX_STALE = (
     "Pass what changes as an argument of the call, or keep it in an array that you refill. A graph keeps every "
-    "pointer and number that it was captured with, and this one came from a place that is not watched for changes."
+    "pointer and number that it was captured with, and the changed value is stored where changes are not detected."
 )
 
 
@@ -32,13 +35,13 @@ def wrap_library(driver: SimulatedDriver, patch: Callable[..., None]) -> None:
         end_fill(ring, slot, torch_stream)
         ring_ref, slot_id = weakref.ref(ring), id(slot)
 
-        def is_callers() -> bool:
+        def may_write() -> bool:
             owner = ring_ref()
-            if owner is None or not owner._slots:  # the binding is gone or closed, and the array is just an array
+            if owner is None or not owner._slots:  # the binding was collected or closed, so writes are allowed
                 return True
             return owner.is_mapped and id(owner._slots[owner._turn]) == slot_id
 
-        driver.memory.allow_writes_only_while(slot.memory.ptr or 0, is_callers)
+        driver.memory.allow_writes_only_while(slot.memory.ptr or 0, may_write)
 
     def check_and_replay(captured: Any, recording: Any, array: wp.array, arguments: tuple[Any, ...]) -> None:
         # A test may have mocked the capture.
@@ -57,12 +60,12 @@ def wrap_library(driver: SimulatedDriver, patch: Callable[..., None]) -> None:
 
 @contextlib.contextmanager
 def _on_torchs_stream(adapter: DeviceAdapter) -> Iterator[None]:
-    """Simulated tensors cannot leave the default stream, so here it is Warp that joins torch."""
-    theirs = torch_order.unordered_torch_stream(adapter)
-    torch_order.make_torch_wait(adapter, theirs)
-    with wp.ScopedStream(theirs, sync_enter=False):
+    """Run Warp on torch's stream, not the reverse, because simulated tensors can use only the default stream."""
+    torchs_stream = torch_order.unordered_torch_stream(adapter)
+    torch_order.make_torch_wait(adapter, torchs_stream)
+    with wp.ScopedStream(torchs_stream, sync_enter=False):
         yield
-    adapter.current_stream_after(theirs)
+    adapter.current_stream_after(torchs_stream)
 
 
 def _require_fresh(driver: SimulatedDriver, graph: Graph, function: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""The memory of the simulated GPUs, and the work that runs on it. It is host memory under the name of a GPU."""
+"""Allocates the simulated GPUs' memory from host memory, and runs and checks the work that accesses it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ovrtx_device.testing._ordering.tracker import Tracker
 
 GPU_BYTES = 4 << 30
 _QUARANTINE_BYTES = 256 << 20
-_TREE_BYTES = 1 << 20  # what a mesh, BVH or hash grid is taken to hold, while it is held back
+_TREE_BYTES = 1 << 20  # the assumed size of a mesh, BVH or hash grid in the quarantine
 _ALIGNMENT = 256
 _UNINITIALISED = 0xCD
 
@@ -53,7 +53,10 @@ class Memory:
         return buffer.address
 
     def adopt(self, view: View, stream: Stream, release: Callable[[], object]) -> None:
-        """Count host memory that Warp's native library allocated as that of a GPU. ``release`` frees it in the end."""
+        """Treat host memory that Warp's native library allocated as GPU memory.
+
+        ``release`` is called to free it once it has left the quarantine.
+        """
         size = view.shape[0]
         self._drop_oldest_freed()
         buffer = self._tracker.allocated(view.address, size, stream.gpu, stream)
@@ -63,11 +66,11 @@ class Memory:
         self._count(buffer, size)
 
     def add_owner(self, address: int) -> None:
-        """The allocation now takes one more ``free`` to be freed."""
+        """Increase the allocation's reference count. Each ``free`` decreases it."""
         self._extra_owners[address] += 1
 
     def free(self, address: int) -> None:
-        """The memory is held back for a while, so that a dangling pointer is recognised and crashes nothing."""
+        """Mark the memory as freed and quarantine it, so that a dangling pointer is reported and does not crash."""
         if owners := self._extra_owners.pop(address, 0):
             self._extra_owners.update({address: owners - 1} if owners > 1 else {})
             return
@@ -83,14 +86,20 @@ class Memory:
         self._quarantined += weight
 
     def read(self, view: View) -> NDArray[np.uint8] | None:
-        """One row of bytes for each element, or ``None`` if they are not in simulated memory. It orders nothing."""
+        """The bytes of ``view``, one row per element, or ``None`` if it is not in simulated memory.
+
+        The read is not tracked, and does not synchronize.
+        """
         buffer = None if view.is_empty else self._tracker.buffers.find(view.address)
         if buffer is None or view.span[0] < buffer.address or view.span[1] > buffer.address + buffer.size:
             return None
         return view.over(self._bytes[buffer], buffer.address).reshape(-1, view.item_size)
 
     def allow_writes_only_while(self, address: int, is_allowed: Callable[[], bool]) -> None:
-        """For a binding's buffer, whose block has just ended."""
+        """Report any write to a binding's buffer while ``is_allowed()`` is false.
+
+        Call it when the buffer's mapping block ends.
+        """
         if (buffer := self._tracker.buffers.find(address)) and not buffer.ended:
             self._locks[buffer] = (is_allowed, user_site())
 
@@ -117,7 +126,10 @@ class Memory:
         self._tracker.record(stream, located, changed)
 
     def check_pinned(self) -> None:
-        """NumPy writes to pinned memory unseen, so look for them whenever their order is about to matter."""
+        """Detect host writes to pinned memory by comparing it with a snapshot.
+
+        NumPy's writes cannot be intercepted, so this is called whenever their order is about to matter.
+        """
         for buffer in sorted(self._pinned_copies, key=lambda buffer: (buffer.site.file, buffer.site.line)):
             self._check_host_writes(buffer)
 

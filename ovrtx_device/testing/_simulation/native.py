@@ -25,7 +25,7 @@ from ovrtx_device.testing._simulation.memory import GPU_BYTES
 _NEEDS_A_GPU = re.compile(r"^cuda_(?!.*version|compile_)|_device|memcpy_|capture_debug|deterministic_|_cuda_array")
 _RELEASES = re.compile(r"destroy|^free_|unload|unregister")
 _ABSENT = re.compile(r"cuda_(device_(get|is)_.*(access|supported|access_from_host))")
-_FAIL_WITH_A_CODE = re.compile(r"launch_kernel|_query$|context_check")  # the others fail with 0, or return nothing
+_FAIL_WITH_A_CODE = re.compile(r"launch_kernel|_query$|context_check")  # other calls return 0 on failure, or nothing
 _SAVED_GRAPHS = ("apic_load", "apic_state_save")
 _HOST_FILLS = ("memset_host", "memtile_host", "array_fill_host")
 _FACTS = {"arch": 90, "sm_count": 1, "max_shared_memory": 48 << 10, "pci_domain_id": 0, "pci_device_id": 0}
@@ -35,7 +35,7 @@ _SCAN_SCRATCH_BYTES = 256
 
 
 class NativeLibrary:
-    """A call that needs a GPU and is not known here raises ``NotModelledError``."""
+    """Dispatches Warp's native calls. A call that needs a GPU and is not simulated raises ``NotModelledError``."""
 
     def __init__(self, real: Any, driver: SimulatedDriver) -> None:
         self._real, self._driver, self._twins = real, driver, HostTwins(real, driver)
@@ -99,7 +99,8 @@ class NativeLibrary:
                 try:
                     with self._driver.lock:
                         return model(*args)
-                except RefusedCall as refusal:  # fail as CUDA does, so that the program gets what Warp makes of that
+                # Return failure as CUDA does, so that the program sees Warp's usual handling of it.
+                except RefusedCall as refusal:
                     self._driver.refuse(str(refusal))
                     return 1 if _FAIL_WITH_A_CODE.search(name) else 0
             if _ABSENT.fullmatch(name):

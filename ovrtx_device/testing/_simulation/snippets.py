@@ -1,4 +1,4 @@
-"""Native snippets that were written for CUDA, in a build for the CPU."""
+"""Compiles ``wp.func_native`` snippets written for CUDA in a CPU build, by emulating vector types and shuffles."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.reports import Findings
 
 _ARCH = 90
-_cuda_only: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()  # with the hash that each then had
+# Each CUDA-only module, and its hash when its CPU build failed.
+_cuda_only: weakref.WeakKeyDictionary[Any, bytes] = weakref.WeakKeyDictionary()
 
 
 def _vector_type(name: str, scalar: str, length: int) -> str:
-    """Under a name of its own, since Warp has a float4 that needs more alignment than the CPU's tiles have."""
+    """C++ source for one CUDA vector type.
+
+    A macro renames the type, because Warp's own float4 needs more alignment than CPU tiles have.
+    """
     kind, parts = f"{name}{length}", "xyzw"[:length]
     parameters = ", ".join(f"{scalar} {part}" for part in parts)
     return (
@@ -34,7 +38,7 @@ def _vector_type(name: str, scalar: str, length: int) -> str:
 _SCALARS = {"float": "float", "double": "double", "int": "int", "uint": "unsigned", "uchar": "unsigned char"}
 _VECTOR_TYPES = "".join(_vector_type(*scalar, length) for scalar in _SCALARS.items() for length in (2, 3, 4))
 
-# A block's threads take turns on one CPU thread, and each runs until the next barrier.
+# A block's threads run one at a time on one CPU thread, each until its next barrier.
 _SHUFFLES = """
 #if WP_TILE_BLOCK_DIM > 1
 template <typename T> T __shfl_sync(unsigned, T value, int lane) {
@@ -66,13 +70,20 @@ _ONE_SHUFFLE = re.compile(
 
 
 def can_run_in_a_block(snippet: str, threads: int) -> bool:
-    """A snippet's branch for the CPU is written for one thread, so it cannot stand in for one that exchanges values."""
+    """Whether ``snippet`` can be simulated in a block of ``threads`` threads.
+
+    A snippet's CPU branch is written for one thread, so it cannot replace a CUDA branch that exchanges values between
+    threads. Only a single full-mask shuffle, in a block of at most one warp, is emulated.
+    """
     return not _BETWEEN_THREADS.search(snippet) or (threads <= _WARP_SIZE and bool(_ONE_SHUFFLE.search(snippet)))
 
 
 @contextlib.contextmanager
 def _cuda_helpers(threads: int) -> Iterator[None]:
-    """A build with whole blocks differs from Warp's own, so it is cached apart."""
+    """Add the CUDA emulation to CPU builds.
+
+    Builds with several threads per block differ from Warp's own, so they use a separate cache directory.
+    """
     generate, folder = context.ModuleBuilder.codegen, wp.config.kernel_cache_dir
     helpers = (_VECTOR_TYPES + _SHUFFLES).replace("{", "{{").replace("}", "}}")  # the header is a format string
 
@@ -88,7 +99,11 @@ def _cuda_helpers(threads: int) -> Iterator[None]:
 
 
 def build_for_cpu(module: Any, threads: int, load: Callable[..., Any], findings: Findings) -> Any:
-    """A module that compiles only for CUDA is not modelled. One that is broken raises as it would on a GPU."""
+    """Build ``module`` for the CPU.
+
+    If it compiles only for CUDA, raise ``NotModelledError``. If it does not compile for CUDA either, raise the error
+    that a real GPU would give.
+    """
     if module not in _cuda_only or _cuda_only[module] != module.get_module_hash():
         try:
             with _cuda_helpers(threads):

@@ -1,4 +1,4 @@
-"""Lets torch make tensors on the simulated GPUs, and move them there. It needs only torch for the CPU."""
+"""Lets torch create tensors on the simulated GPUs, and move tensors there. A CPU-only build of torch is enough."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ _modes: list[_Devices] = []
 
 @contextlib.contextmanager
 def simulated_devices() -> Iterator[None]:
-    """A function mode belongs to one thread. On any other, asking for a GPU is not modelled."""
-    if _modes:  # those of a checked run serve the simulations inside it too
+    """Redirect torch's CUDA devices to the simulated GPUs, on this thread.
+
+    A torch function mode is thread-local, so asking for a GPU on any other thread raises ``NotModelledError``.
+    """
+    if _modes:  # a checked run's patches also apply to the simulations nested in it
         yield
         return
 
     def refuse() -> None:
-        wp.init()  # at which the simulation of a checked run begins
+        wp.init()  # in a checked run, this starts the run's own simulation
         driver_of_tensors().tracker.findings.not_modelled("torch's own CUDA calls, such as its streams and events")
 
     def synchronize(device: Any = None) -> None:
@@ -46,7 +49,7 @@ def simulated_devices() -> Iterator[None]:
         wait = lambda: driver.finish(driver.stream(0, gpu))  # noqa: E731
         return SimpleNamespace(cuda_stream=0, device=torch.device("cuda", gpu), synchronize=wait)
 
-    with Patches() as patches, called_with((), {}):  # TorchScript's operators reach no function mode
+    with Patches() as patches, called_with((), {}):  # TorchScript's operators bypass function modes
         replacements = {"_lazy_init": refuse, "synchronize": synchronize, "current_stream": current_stream}
         for name, function in replacements.items():
             patches.replace(torch.cuda, name, lambda _, function=function: function)  # type: ignore[misc]
@@ -61,7 +64,7 @@ def simulated_devices() -> Iterator[None]:
 
 
 def _gpu(device: Any) -> wp.Device:
-    """torch's current GPU is always the first."""
+    """The simulated GPU for a torch device. With no index it is ``cuda:0``, which is always torch's current GPU."""
     index = device if isinstance(device, int) else None if device is None else torch.device(device).index
     if not 0 <= (index or 0) < wp.get_cuda_device_count():
         raise RuntimeError(f"CUDA error: invalid device ordinal. There is no simulated GPU cuda:{index}.")
@@ -88,7 +91,7 @@ class _Devices(TorchFunctionMode):  # type: ignore[misc]
         elif (device := kwargs.get("device")) is not None and (_is_gpu(device) or any(map(gpu_of, args))):
             return _made_on(_gpu(device) if _is_gpu(device) else None, function, args, kwargs)
         elif function == _SET_DATA and any(isinstance(tensor, SimulatedTensor) for tensor in args):
-            return _take_over(*args)
+            return _assign_data(*args)
         with called_with(args, kwargs):
             return function(*args, **kwargs)
 
@@ -98,12 +101,13 @@ def _made_on(gpu: wp.Device | None, function: Any, args: Any, kwargs: dict[str, 
         made = function(*args, **{**kwargs, "device": None})
     if not isinstance(made, torch.Tensor):
         return made
-    if gpu is None or isinstance(made, SimulatedTensor) or made.grad_fn is not None:  # as zeros_like gives
+    # A function such as zeros_like can return a SimulatedTensor.
+    if gpu is None or isinstance(made, SimulatedTensor) or made.grad_fn is not None:
         return moved(made, gpu)
     return on_gpu(made.detach(), gpu, f"torch.{function.__name__}").requires_grad_(made.requires_grad)
 
 
-def _take_over(tensor: torch.Tensor, data: torch.Tensor) -> None:
+def _assign_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
     """``tensor.data = data``, as ``Module.to`` does for each parameter. The tensor may have to change its class too."""
     gradient = tensor.grad
     if isinstance(tensor, SimulatedTensor) and isinstance(data, SimulatedTensor):

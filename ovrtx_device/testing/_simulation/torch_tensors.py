@@ -1,6 +1,7 @@
-"""``wp.to_torch`` on a simulated GPU: a tensor over the same memory, whose operators are checked like kernels.
+"""Implements torch tensors on the simulated GPUs, and checks their operators like kernels.
 
-torch's own CUDA streams cannot exist here, so the operators are work on the GPU's default stream, as torch's are.
+``wp.to_torch`` returns such a tensor, which shares the array's memory. torch's own CUDA streams are not simulated, so
+every operator runs on the GPU's default stream, as torch's do by default.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def to_torch(real_to_torch: Any, array: wp.array, requires_grad: bool | None) ->
 
 
 class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
-    """To torch's C++ it is a tensor on the CPU. To Python, and so to ``wp.from_torch``, it is one on a GPU."""
+    """A CPU tensor to torch's C++, which reports a CUDA device to Python code such as ``wp.from_torch``."""
 
     plain: torch.Tensor
     owner: wp.array
@@ -85,7 +86,7 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
         return CUDA, self.get_device()
 
     def __dlpack__(self, *, stream: Any = None, **options: Any) -> Any:
-        """As torch does, make the consumer's stream wait for torch's own, unless that is -1."""
+        """As torch does, make the consumer's ``stream`` wait for torch's stream, unless ``stream`` is -1."""
         driver, gpu = driver_of_tensors(), self.get_device()
         if stream != -1:
             driver.order(driver.stream(0, gpu), driver.stream(stream, gpu))
@@ -107,7 +108,10 @@ class SimulatedTensor(torch.Tensor):  # type: ignore[misc]
 
 
 def moved(tensor: torch.Tensor, gpu: wp.Device | None) -> torch.Tensor:
-    """A tensor on a simulated GPU, or with ``None`` on the CPU. Gradients flow back through the move."""
+    """Move ``tensor`` to a simulated GPU, or to the CPU if ``gpu`` is ``None``.
+
+    Gradients flow back through the move.
+    """
     return tensor if gpu_of(tensor) is gpu else _Move.apply(tensor, gpu)
 
 
@@ -140,7 +144,10 @@ _thread = _Thread()
 
 @contextlib.contextmanager
 def called_with(args: Any, kwargs: Any) -> Iterator[None]:
-    """Note a call's own tensors. Those that torch's C++ makes for itself are on the CPU, which is no fault."""
+    """Record which tensors the caller passed, so that only those are checked for their device.
+
+    Tensors that torch's C++ creates internally are on the CPU, which is not a fault.
+    """
     outer, _thread.given = _thread.given, set(map(id, tree_leaves((args, kwargs))))
     try:
         yield

@@ -1,4 +1,7 @@
-"""Warp keeps some arrays for good under a GPU's name or number: for isosurfaces, sparse matrices and ``wp.fem``."""
+"""Isolates Warp's global caches of GPU arrays during a simulation.
+
+Warp caches arrays for isosurfaces, sparse matrices and ``wp.fem`` permanently, keyed by a GPU's alias or ordinal.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,10 @@ _KEYS_OF_THE_CPU = (-1, "cpu")
 
 @contextlib.contextmanager
 def caches_set_aside(driver: SimulatedDriver) -> Iterator[None]:
-    """Neither a real GPU nor a later simulation may be given this one's arrays, nor the other way round.
+    """Remove the caches' GPU entries for the duration of the block, and restore them afterwards.
 
-    The block must end after the devices have.
+    A simulation must not share cached arrays with a real GPU or with another simulation. The block must end after the
+    simulated devices have ended.
     """
     saved = [(cache, _take_entries(cache)) for cache in _caches()]
     try:
@@ -29,7 +33,8 @@ def caches_set_aside(driver: SimulatedDriver) -> Iterator[None]:
         driver.kept_until_verdict += map(_take_entries, _caches())  # freeing them now could be reported as a fault
         for cache, entries in saved:
             cache.update(entries)
-        for finalizer in list(vars(weakref.finalize)["_registry"]):  # a sparse matrix gives its buffer back as it dies
+        # A sparse matrix's finalizer returns its transfer buffer to the cache.
+        for finalizer in list(vars(weakref.finalize)["_registry"]):
             if (call := finalizer.peek()) and _is_for_an_ended_device(*call[1:3]):
                 driver.kept_until_verdict.append(finalizer.detach())
 

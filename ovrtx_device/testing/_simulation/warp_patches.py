@@ -1,4 +1,4 @@
-"""Puts the simulation under Warp, and takes it away again."""
+"""Patches Warp to use the simulated driver, and restores it afterwards."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ _NOTHING_TO_RELEASE: dict[type, dict[str, object]] = {
     wp.Graph: {"graph": None},
     **{kind: {"id": 0} for kind in (wp.Mesh, wp.Bvh, wp.HashGrid, wp.Volume)},
 }
-"""The attributes that leave each kind of object's ``__del__`` nothing to do."""
+"""For each class, the attribute values that make its ``__del__`` do nothing."""
 
 
 def teach_torch(undo: contextlib.ExitStack) -> None:
     """Let torch use the simulated GPUs, now or once it is imported."""
 
     def teach(torch: ModuleType) -> None:
-        if hasattr(torch, "__path__"):  # and so is no test's stand-in
+        if hasattr(torch, "__path__"):  # the real package, and not a test's mock
             from ovrtx_device.testing._simulation.torch_devices import simulated_devices
 
             undo.enter_context(simulated_devices())
@@ -46,7 +46,7 @@ def teach_torch(undo: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
-    """Put ``driver`` under Warp in place of any real GPUs, and yield its devices."""
+    """Patch Warp to use ``driver`` in place of any real GPUs, and yield the simulated devices."""
     wp.init()
     runtime, cpu, memory = context.runtime, wp.get_device("cpu"), driver.memory
     load, real_to_torch = context.Module.load, wp.to_torch
@@ -68,7 +68,7 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
         return interface.fget(array)
 
     def seen_through_dlpack(array: Any, stream: int | None = None) -> Any:
-        if stream is None:  # with -1, the consumer takes care of the order itself
+        if stream is None:  # with -1, the consumer is responsible for synchronizing
             read_on_host(array, "a DLPack consumer")
         return dlpack(array, stream)
 
@@ -80,15 +80,15 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
         driver.has_torch_tensors = True
         return torch_tensors.to_torch(real_to_torch, a, requires_grad)
 
-    def remembering(init: Any) -> Any:
+    def registering_instances(init: Any) -> Any:
         return lambda self, *args, **kwargs: init(handles.setdefault(id(self), self), *args, **kwargs)
 
     def owned(allocator: Any) -> Any:
-        # An array keeps this function, and through it its memory, even past the end of the simulation.
+        # Each array references this function, which keeps the simulated memory alive even after the simulation ends.
         allocator.deallocate = lambda ptr, size: memory.free(ptr) if ptr else None
         return allocator
 
-    def retire() -> None:
+    def disable_devices_and_handles() -> None:
         for device in devices:
             device.context_guard, device.__class__ = contextlib.nullcontext(), EndedDevice
         for handle in list(handles.values()):
@@ -111,17 +111,17 @@ def installed(driver: SimulatedDriver) -> Iterator[list[wp.Device]]:
         patch(cpu, memset=runtime.core.wp_memset_host, memtile=runtime.core.wp_memtile_host)
         patch(context.Module, load=load_for_cpu)
         patch(types.array, __array_interface__=property(seen_by_numpy), __dlpack__=seen_through_dlpack)
-        patch(context, condition_host=None)  # pinned memory that Warp would keep for ever
+        patch(context, condition_host=None)  # pinned memory that Warp would cache beyond the simulation
         patch(wp, to_torch=to_torch)
         patch(warp_torch, to_torch=to_torch)
         for name in ("invoke", "invoke_cpu_blocks"):
             patch(context, **{name: functools.partial(kernels.invoke_on_host, driver, getattr(context, name, None))})
         for kind in _NOTHING_TO_RELEASE:
-            patch(kind, __init__=remembering(vars(kind)["__init__"]))
+            patch(kind, __init__=registering_instances(vars(kind)["__init__"]))
         wrap_library(driver, patch)
         wrap_cuda_bindings(driver, patch)
         teach_torch(undo)
-        undo.callback(retire)
+        undo.callback(disable_devices_and_handles)
         for gpu in range(len(driver.contexts)):
             device = runtime.device_map[f"cuda:{gpu}"] = wp.Device(runtime, f"cuda:{gpu}", gpu, is_primary=True)
             devices.append(device)

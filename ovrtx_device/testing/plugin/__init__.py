@@ -69,7 +69,8 @@ def pytest_runtest_makereport(
         errors.append(call.excinfo.value)
         oom.record(errors[-1], item.nodeid, call.when)
     report = yield
-    if call.excinfo and not any(call.excinfo.value is error for error in errors):  # unittest's arrive only now
+    # The error of a unittest test is available only after the yield.
+    if call.excinfo and not any(call.excinfo.value is error for error in errors):
         errors.append(call.excinfo.value)
         oom.record(errors[-1], item.nodeid, call.when)
     oom.attach(report)
@@ -78,7 +79,8 @@ def pytest_runtest_makereport(
         if unmet.fails:
             _skips.fail(report, unmet.message)  # even under an xfail mark
         else:
-            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, unmet.message)  # not this file's line
+            # Report the skip at the test's line, and not at this file's.
+            report.longrepr = (str(item.path), (item.location[1] or 0) + 1, unmet.message)
     return report
 
 

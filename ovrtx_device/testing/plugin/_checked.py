@@ -1,4 +1,4 @@
-"""``--check-gpus`` and ``--simulate-gpus``: the run is checked as by ``ovrtx-device check``, from inside pytest."""
+"""Implements ``--check-gpus`` and ``--simulate-gpus``, which check a pytest run as ``ovrtx-device check`` does."""
 
 from __future__ import annotations
 
@@ -21,9 +21,7 @@ from ovrtx_device.testing._simulation.api import gpu_count
 
 def add_options(group: pytest.OptionGroup) -> None:
     group.addoption("--check-gpus", action="store_true", help="watch the real GPUs, and fail tests that misuse them")
-    group.addoption(
-        "--simulate-gpus", type=gpu_count, metavar="N", help="the same on N simulated GPUs, with no real one"
-    )
+    group.addoption("--simulate-gpus", type=gpu_count, metavar="N", help="like --check-gpus, but on N simulated GPUs")
     group.addoption(
         "--check-gpus-accept",
         action="append",
@@ -41,10 +39,10 @@ def add_options(group: pytest.OptionGroup) -> None:
 
 
 def begin_early(config: pytest.Config) -> None:
-    """Before any ``conftest.py``, which may ask Warp for its GPUs."""
+    """Start the simulation before any ``conftest.py`` is loaded, since one may ask Warp for its GPUs."""
     options = config.known_args_namespace
     if options.simulate_gpus and not watches:
-        with contextlib.suppress(ValueError):  # which configure reports
+        with contextlib.suppress(ValueError):  # configure() reports this error
             accept = texts_to_accept(options.check_gpus_accept, options.check_gpus_accept_file)
             config.pluginmanager.register(_CheckedRun(config, options.simulate_gpus, accept))
 
@@ -60,7 +58,7 @@ def configure(config: pytest.Config) -> None:
     if watches:  # the run began early, or this is an xdist worker, or it is under `ovrtx-device check`
         report = watches[-1].report
         if options.simulate_gpus not in (None, report.simulated):
-            raise pytest.UsageError("--simulate-gpus differs from the GPUs of the check around it. Leave it out.")
+            raise pytest.UsageError("--simulate-gpus differs from the GPUs of the enclosing check. Leave it out.")
         report.accept = list(dict.fromkeys(report.accept + accept))
     elif options.check_gpus and (reason := why_there_is_no_gpu()):
         raise pytest.UsageError(f"--check-gpus has no GPU to watch: {reason} Use --simulate-gpus 2 instead.")

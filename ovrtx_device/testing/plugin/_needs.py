@@ -1,6 +1,6 @@
-"""Whether what a marker names is working, absent or broken. Only "absent" may become a skip.
+"""Checks whether a marker's requirement works, is absent or is broken. Only an absent one may skip a test.
 
-Each check returns ``None`` if the thing works, returns the reason if it is known to be absent, and raises otherwise.
+Each check returns ``None`` if the requirement works, or the reason if it is known to be absent. Otherwise it raises.
 """
 
 from __future__ import annotations
@@ -24,13 +24,13 @@ _CUDA_ERROR_STUB_LIBRARY = 34
 
 
 def _is_installed(name: str, load: Callable[[], object]) -> bool:
-    """Whether a system library is there. One that is there and does not load raises."""
+    """Whether a system library is installed. Raises if it is installed but fails to load."""
     if sys.platform != "linux" and ctypes.util.find_library(name) is None:
         return False
     try:
         load()
     except OSError as error:
-        # The loader names the file it missed, which may be a dependency of a library that is there.
+        # The loader's error names the missing file, which may be only a dependency of an installed library.
         if str(error).startswith(f"{name}: ") and "No such file" in str(error):
             return False
         raise
@@ -107,7 +107,11 @@ _FINDINGS = pytest.StashKey[dict[str, Unmet | None]]()
 
 
 def unmet_need(item: pytest.Item) -> Unmet | None:
-    """What stops ``item``; a failure comes before a skip. Each thing is looked for once in a run, when first needed."""
+    """The unmet requirement that stops ``item``, if any.
+
+    One that fails the test takes priority over one that skips it. Each requirement is checked once per run, when it is
+    first needed.
+    """
     findings = item.config.stash.setdefault(_FINDINGS, {})
     unmet = []
     for need in NEEDS:

@@ -1,4 +1,7 @@
-"""The out-of-memory report in a pytest run: made in the test's process, and printed by xdist's controller."""
+"""Reports the first out-of-memory error of a pytest run.
+
+The test's process makes the report. Under xdist, the controller prints it.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,8 @@ class OomReports:
         self._shown: list[tuple[str, Report]] = []
 
     def record(self, error: BaseException, nodeid: str, when: str) -> None:
-        if PROCESS.report is not None and PROCESS.report.is_about(error):  # the code under test was first
+        # The code under test has already reported this error.
+        if PROCESS.report is not None and PROCESS.report.is_about(error):
             self._recorder.adopt(PROCESS.report)
         self._recorder.record(error, self._directory, f"{nodeid} ({when})")
 
@@ -41,7 +45,7 @@ class OomReports:
         terminal = self._config.pluginmanager.get_plugin("terminalreporter")
         if fields is not None and terminal is not None and not hasattr(self._config, "workerinput"):
             self._shown.append((report.nodeid, Report(**fields)))
-            # Shown at once, since a run that is out of memory may not live to see its summary.
+            # Print it now, since a run that is out of memory may crash before its summary.
             terminal.line("")
             terminal.write_sep("-", f"first out-of-memory error: {report.nodeid}", red=True)
             for line in fields["text"].splitlines():

@@ -14,8 +14,8 @@ import warp as wp
 from ovrtx_device.oom._failure import as_allocation_failure, linked_exceptions, message_of
 from ovrtx_device.oom._text import printable
 
-# Warp's code-generation errors share no base class, so these go by name. The others are from cuda.core,
-# cuda-bindings and CuPy.
+# Warp's code-generation errors share no base class, so they are matched by name. The other names are from
+# cuda.core, cuda-bindings and CuPy.
 _CLASSES = re.compile(r"WarpCodegen\w*Error|NVRTCError|nvrtcError|nvJitLinkError|CompileException")
 _MESSAGES = re.compile(
     r"Error while parsing function|kernel build failed with error code|Failed to compile LTO|"
@@ -70,7 +70,7 @@ def _is_compile_error(error: BaseException) -> bool:
 
 
 def _is_unsupported(error: BaseException) -> bool:
-    """Whether the compiler refused the architecture. The reason given to the skip has no say in it."""
+    """Whether the compiler rejected the GPU architecture. This depends on the error, not on the skip's reason."""
     message = message_of(error)
     build = _warp_frames(error).get("build_cuda")
     if build is not None and message.endswith("error code 5"):  # NVRTC_ERROR_INVALID_OPTION, for any option
@@ -80,7 +80,10 @@ def _is_unsupported(error: BaseException) -> bool:
 
 
 def _compiler_output(config: pytest.Config, report: Report, message: str) -> str:
-    """Warp's native compilers print their message once; a later launch only repeats the exception."""
+    """The compiler's output for a failed build, from this test or an earlier one.
+
+    Warp's native compilers print their message only once, and a later launch repeats only the exception.
+    """
     if "kernel build failed" not in message:
         return ""
     earlier = config.stash.setdefault(_EARLIER_OUTPUT, {})

@@ -1,4 +1,4 @@
-"""The simulation and the checker judge ovrtx's calls by the same rules, whoever made the double."""
+"""The simulation and the checker apply the same rules to ovrtx's calls, inside or outside ``ovrtx_doubles``."""
 
 import contextlib
 import gc
@@ -35,7 +35,7 @@ def write(rig, array, how="write"):
 
 
 @pytest.mark.parametrize("keeps_a_view", [True, False])
-def test_an_image_is_gone_once_it_is_released(watched, keeps_a_view):
+def test_using_an_image_after_its_last_view_is_released_is_reported(watched, keeps_a_view):
     with watched(*["used-after-end"] * (not keeps_a_view)) as rig:
         mapped = rig.render().map(device=rig.CUDA, sync_stream=stream_handle(rig.device))
         view = wp.from_dlpack(mapped)
@@ -94,7 +94,7 @@ def test_the_demos_back_end_is_watched_outside_ovrtx_doubles(is_fenced):
         mapping.unmap(stream=stream_handle(device) if is_fenced else None)
 
 
-def test_a_binding_from_an_asynchronous_call_is_named_and_its_faulty_write_gives_no_warning_as_well():
+def test_a_faulty_write_to_an_async_binding_names_the_attribute_and_adds_no_warning():
     with pytest.raises(SimulationError, match="write of 'omni:xform'"), simulated_gpus(), ovrtx_doubles() as doubles:
         rig = Rig(doubles, wp.get_device("cuda:0"))
         binding = rig.renderer.bind_attribute_async(["/Ball"], "omni:xform", "float64", (4, 4)).wait()
@@ -105,7 +105,7 @@ def test_a_binding_from_an_asynchronous_call_is_named_and_its_faulty_write_gives
 
 
 def test_no_finalizer_of_the_program_runs_inside_one_of_the_doubles_calls():
-    """Its waits would not count there, so the verdict would depend on when the collector starts."""
+    """A finalizer's waits would be ignored there, so the findings would depend on when the garbage collector runs."""
     collecting = []
     with simulated_gpus(), ovrtx_doubles(pixels=lambda *_: collecting.append(gc.isenabled()) or 1) as doubles:
         Rig(doubles, wp.get_device("cuda:0")).render()

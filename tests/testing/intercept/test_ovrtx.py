@@ -1,4 +1,4 @@
-"""Which ovrtx calls the checker takes to read, write and order GPU memory. Whole renderers are in gallery.py."""
+"""Tests how the checker models the reads, writes and ordering of each ovrtx call. Whole renderers are in gallery.py."""
 
 import contextlib
 import gc
@@ -56,7 +56,7 @@ def test_every_kind_of_write_needs_a_fence(checked, call, fence):
         wp.synchronize()
 
 
-def test_the_producer_of_a_tensor_orders_the_stream_that_is_named(checked):
+def test_the_dlpack_export_orders_the_stream_that_is_passed_to_a_write(checked):
     with checked() as rig:
         rig.move(rig.buffer, 1)
         write_async(rig, cuda_stream=rig.side_stream.cuda_stream).wait()
@@ -95,7 +95,7 @@ def test_a_wait_covers_the_operations_before_it(checked, wait, words):
 @pytest.mark.parametrize(
     ("waits_for_the_image", "words"), [(True, None), (False, "refill on the stream that was given")]
 )
-def test_a_write_with_a_stream_is_over_for_other_streams_once_its_image_is(checked, waits_for_the_image, words):
+def test_another_stream_may_refill_a_writes_source_after_a_wait_for_the_image(checked, waits_for_the_image, words):
     with checked(words) as rig:
         write_async(rig).wait()
         with rig.render().map(device=rig.CUDA, sync_stream=0) as mapped:
@@ -120,7 +120,7 @@ def test_a_read_into_the_callers_array_writes_it(checked, fenced, words):
 
 @pytest.mark.parametrize("version", ["0.4", "0.7"])
 @pytest.mark.parametrize("end", ["unmap_attribute", "unmap_async", "event", "no fence"])
-def test_every_way_to_unmap_an_attribute(checked, version, end):
+def test_every_way_to_unmap_an_attribute_needs_a_fence(checked, version, end):
     with checked("the mapping of 'omni:xform'.*ovrtx's commit" * (end == "no fence"), version=version) as rig:
         mapping = rig.renderer.map_attribute(["/Ball"], "omni:xform", "float64", (4, 4), device=rig.CUDA)
         rig.fill(mapping)
@@ -158,7 +158,7 @@ def test_a_mapping_that_is_dropped_is_committed_with_no_fence(machine):
     ],
 )
 @pytest.mark.parametrize("version", ["0.4", "0.7"])
-def test_ways_to_wait_for_an_image(checked, wait, words, version):
+def test_reading_an_image_needs_a_wait_on_the_reading_stream(checked, wait, words, version):
     with checked(words, version=version) as rig:
         mapped = rig.render().map(device=rig.CUDA, sync_stream=None if wait == "no sync_stream" else 0)
         if wait == "wait_event":
@@ -179,7 +179,7 @@ def test_the_default_stream_waits_for_the_image_unless_sync_stream_is_zero(check
         del mapped
 
 
-def test_the_address_of_an_image_does_not_keep_it(checked):
+def test_using_a_released_image_through_its_raw_address_is_reported(checked):
     with checked("Used after it was released: the mapping of /Render", "used-after-end") as rig:
         with rig.render().map(device=rig.CUDA, sync_stream=stream_handle(rig.device)) as mapped:
             bare = wp.array(ptr=wp.from_dlpack(mapped).ptr, shape=rig.image.shape, dtype=wp.uint8)
@@ -189,7 +189,7 @@ def test_the_address_of_an_image_does_not_keep_it(checked):
 
 
 @pytest.mark.parametrize(("fence", "words"), [("stream", None), ("event", "ovrtx's reuse.*record it after the work")])
-def test_an_image_is_released_when_its_last_view_goes(checked, fence, words):
+def test_an_image_is_released_when_its_last_view_is_collected(checked, fence, words):
     with checked(words) as rig:
         mapped = rig.render().map(device=rig.CUDA, sync_stream=stream_handle(rig.device))
         view, event = wp.from_dlpack(mapped), rig.device.stream.record_event()
@@ -211,7 +211,7 @@ def test_a_hand_off_is_counted_once_whatever_the_double_does_inside(machine):
 
 
 @pytest.mark.parametrize(("fenced", "kinds"), [(True, ()), (False, ("default-stream-order",))])
-def test_the_ovstage_double_is_watched_too(machine, fenced, kinds):
+def test_ovstage_writes_are_checked_inside_ovrtx_doubles(machine, fenced, kinds):
     with machine.checked(*kinds), ovrtx_doubles() as doubles, StageRig(doubles.ovstage, machine.device) as rig:
         rig.buffer.fill_(1)
         (rig.fenced_write if fenced else rig.write)(rig.buffer).wait()

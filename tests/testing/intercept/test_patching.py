@@ -1,4 +1,4 @@
-"""Handlers round a library's functions."""
+"""``Patches`` wraps a library's functions with handlers, and restores the functions afterwards."""
 
 import inspect
 from unittest import mock
@@ -24,7 +24,7 @@ def tagged(tag):
 
 @pytest.mark.parametrize("inner_first", [False, True])
 @pytest.mark.parametrize("left_first", ["outer", "inner"])
-def test_handlers_run_by_depth_and_come_off_in_any_order(inner_first, left_first):
+def test_handlers_run_by_depth_and_can_be_removed_in_any_order(inner_first, left_first):
     before, patches = dict(vars(Library)), {"outer": Patches(), "inner": Patches()}
     for name in sorted(patches, reverse=not inner_first):
         patches[name].intercept(Library, "write", Depth.TRANSPORT if name == "inner" else Depth.RECORDING, tagged(name))
@@ -35,7 +35,7 @@ def test_handlers_run_by_depth_and_come_off_in_any_order(inner_first, left_first
     assert vars(Library) == before
 
 
-def test_a_change_reaches_the_library_and_not_the_handlers_outside():
+def test_a_changed_argument_reaches_the_library_but_not_outer_handlers():
     def outer(call):
         return call.run(), call["value"], call["fence"], call["placement"], call.receiver
 
@@ -57,7 +57,7 @@ def test_an_inherited_function_is_inherited_again_afterwards():
 
 
 @pytest.mark.parametrize("stand_in", [mock.Mock(return_value=[5]), lambda *arguments: [5]])
-def test_a_tests_own_stand_in_is_left_alone(stand_in):
+def test_a_mocked_function_is_not_intercepted(stand_in):
     with mock.patch.object(Library, "write", stand_in), Patches() as patches:
         patches.intercept(Library, "write", Depth.WATCHING, tagged("handled"))
         assert Library().write(1) == [5]

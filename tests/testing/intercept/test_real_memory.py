@@ -1,4 +1,4 @@
-"""Layouts that a real GPU's memory has and a simulated one's does not, given straight to ``StageWork``."""
+"""Tests ``StageWork`` directly on memory layouts that occur on a real GPU, but not on a simulated one."""
 
 from types import SimpleNamespace
 
@@ -25,13 +25,13 @@ def reading(*addresses):
     return [Write("v", [GpuMemory(0, View.of_bytes(address, 256)) for address in addresses], Fence(), is_array=True)]
 
 
-def test_rows_in_allocations_that_touch_are_each_in_bounds(tracker, work):
+def test_rows_in_adjacent_allocations_are_each_in_bounds(tracker, work):
     buffers = [tracker.allocated(address, 256, 0) for address in (256, 512)]
     work.write(1, 1, reading(256, 512), None)
     assert not any(map(tracker.is_idle, buffers))
 
 
-def test_a_column_that_two_reads_share_is_lent_until_both_are_released(work):
+def test_a_column_that_two_reads_share_is_valid_until_both_are_released(work):
     memory = reading(256)[0].sources
     for _ in range(2):
         work.lend_read_group("v", memory, Placement(0, False, 0, 0))

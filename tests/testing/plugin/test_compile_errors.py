@@ -1,4 +1,7 @@
-"""Kernels that really fail to compile, in one pytest run of their own; then other libraries' errors."""
+"""The plugin fails a skip or an xfail that hides a compile error.
+
+Warp kernels that really fail to compile share one pytest subprocess. Other libraries' errors are imitated.
+"""
 
 from xml.etree import ElementTree
 
@@ -124,7 +127,7 @@ def test_a_hidden_compile_error_fails_with_the_compilers_message(outcomes, name,
 
 
 @pytest.mark.slow
-def test_honest_skips_and_expected_errors_stay(outcomes):
+def test_legitimate_skips_and_expected_errors_keep_their_outcomes(outcomes):
     assert [tag for tag, _ in outcomes["test_old_architecture"] + outcomes["test_other_error"]] == ["skipped"] * 2
     assert outcomes["test_expected"] == []
 
@@ -141,7 +144,9 @@ def test_honest_skips_and_expected_errors_stay(outcomes):
         ("RuntimeError", "CUDA 13.0 requires sm_75 or higher, but sm_70 was specified.", "skipped"),
     ],
 )
-def test_other_compilers_errors(pytester, run, kind, message, outcome):
+def test_other_compilers_errors_fail_a_skip_unless_the_architecture_is_unsupported(
+    pytester, run, kind, message, outcome
+):
     pytester.makepyfile(f"""
         import pytest
 

@@ -64,7 +64,9 @@ def system(monkeypatch):
         ("egl", {"status": 0}, "passed", "1 passed"),
     ],
 )
-def test_only_a_known_absence_skips(pytester, run, system, monkeypatch, marker, machine, outcome, words):
+def test_a_marker_skips_only_if_its_requirement_is_known_to_be_absent(
+    pytester, run, system, monkeypatch, marker, machine, outcome, words
+):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     system(**machine)
     pytester.makepyfile(marked(marker))
@@ -82,7 +84,7 @@ def test_windows_looks_for_the_drivers_dll(system, monkeypatch, mocker):
 
 
 @pytest.mark.parametrize("option", [*MARKERS, "multi-gpu"])
-def test_a_switch_fails_the_tests_of_its_own_marker_only(pytester, run, system, option):
+def test_a_require_option_fails_the_tests_of_its_own_marker_only(pytester, run, system, option):
     system()
     pytester.makepyfile(**{f"test_{marker}": marked(marker) for marker in MARKERS})
     result = run(f"--require-{option}")
@@ -93,7 +95,7 @@ def test_a_switch_fails_the_tests_of_its_own_marker_only(pytester, run, system, 
 @pytest.mark.parametrize(
     ("other", "outcome"), [("xfail", "errors"), ("ovrtx", "errors"), ("skip(reason='on purpose')", "skipped")]
 )
-def test_only_the_tests_own_skip_outranks_a_switch(pytester, run, system, other, outcome):
+def test_only_the_tests_own_skip_mark_overrides_a_require_option(pytester, run, system, other, outcome):
     system()
     pytester.makepyfile(marked("gpu", other))
     result = run("--require-gpu")
@@ -112,7 +114,7 @@ def test_only_the_tests_own_skip_outranks_a_switch(pytester, run, system, other,
         ({"ovrtx/notes.txt": ""}, "skipped", "ovrtx is not installed"),
     ],
 )
-def test_a_package_that_is_there_must_import(pytester, run, monkeypatch, files, outcome, words):
+def test_an_installed_package_that_fails_to_import_fails_the_test(pytester, run, monkeypatch, files, outcome, words):
     name = "ovrtx_stand_in"  # whether or not the real one is installed
     need = _needs.Need("ovrtx", "ovrtx", lambda: _needs._package(name))
     monkeypatch.setattr(_needs, "NEEDS", [need])
@@ -132,7 +134,7 @@ def test_a_double_in_sys_modules_is_not_an_installation(monkeypatch):
     assert _needs._package("ovrtx_stand_in") == "ovrtx_stand_in is not installed"
 
 
-def test_a_green_run_counts_what_did_not_run(pytester, run, system):
+def test_the_summary_counts_the_tests_that_did_not_run_by_reason(pytester, run, system):
     loaded = system()
     pytester.makepyfile(
         test_module="import pytest; pytest.skip('no scene files', allow_module_level=True)",
@@ -169,7 +171,7 @@ def test_a_green_run_counts_what_did_not_run(pytester, run, system):
     assert loaded == ["libcuda.so.1"]
 
 
-def test_an_unmarked_run_looks_for_nothing_and_adds_nothing(pytester, run, system):
+def test_a_run_without_markers_loads_no_library_and_prints_no_summary(pytester, run, system):
     loaded = system()
     pytester.makepyfile(marked())
     result = run("--require-gpu")

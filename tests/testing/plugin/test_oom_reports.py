@@ -73,7 +73,7 @@ def test_a_report_made_by_the_code_under_test_is_shown_and_not_made_again(pytest
     assert machine.calls["cuMemGetInfo"] == 1
 
 
-def test_a_failing_probe_and_an_unwritable_folder_leave_the_error_and_the_report(pytester, run, machine):
+def test_the_error_and_the_report_are_shown_despite_a_failing_probe_and_an_unwritable_folder(pytester, run, machine):
     machine.trouble["cuMemGetInfo"] = OSError("the probe broke")
     path = pytester.makepyfile(PRELUDE + "def test_it(): oom()")
     result = run(f"--oom-report-dir={path}/below")

@@ -254,7 +254,7 @@ def allocate_in_a_conditional_body(s):
 
 
 @pytest.mark.parametrize("program", ALLOWED + FORBIDDEN, ids=lambda program: program.__name__)
-def test_a_simulated_gpu_keeps_the_rule(program):
+def test_a_simulated_gpu_rejects_only_the_forbidden_programs(program):
     refusal = pytest.raises(
         (SimulationError, RuntimeError), match=r"during a graph capture|after its capture|unsupported"
     )
@@ -267,8 +267,8 @@ def test_a_simulated_gpu_keeps_the_rule(program):
 @pytest.mark.gpu
 @pytest.mark.slow
 @pytest.mark.parametrize("program", ALLOWED + FORBIDDEN, ids=lambda program: program.__name__)
-def test_a_real_gpu_has_the_same_rule(program):
-    """In a process of its own, because Warp does not recover from every failed capture."""
+def test_a_real_gpu_rejects_only_the_forbidden_programs(program):
+    """Each program runs in its own process, because Warp does not recover from every failed capture."""
     result = python("-m", __name__, program.__name__)
     is_refused = any(words in result.stderr for words in ("Warp CUDA error", "unknown stream", "unsupported operation"))
     assert is_refused if program in FORBIDDEN else (result.returncode, is_refused) == (0, False), story(result)

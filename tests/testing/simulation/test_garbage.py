@@ -1,4 +1,4 @@
-"""Garbage that is collected at an awkward moment never waits on the wrong side of a simulation's start or end."""
+"""Finalizers never synchronize a real stream during a simulation, or a simulated stream after one."""
 
 import gc
 from types import SimpleNamespace
@@ -12,14 +12,14 @@ from tests.support import buffered, frame
 
 
 @pytest.mark.parametrize("gpu_is", ["pretended", pytest.param("real", marks=pytest.mark.gpu)])
-def test_a_dropped_binding_waits_for_its_stream_after_the_simulation(gpu_is, raw, mocker):
+def test_a_binding_dropped_before_a_simulation_is_finalized_only_after_it(gpu_is, raw, mocker):
     device = wp.get_device("cuda:0" if gpu_is == "real" else "cpu")
     cycle = [buffered(raw, device)]
     cycle.append(cycle)
     frame(cycle[0], device)
     if gpu_is == "pretended":
         mocker.patch.object(wp, "get_cuda_devices", return_value=[SimpleNamespace(has_context=True)])
-    gc.collect()  # it is now too old for a young collection
+    gc.collect()  # moves the cycle to the oldest generation, which gc.collect(1) does not examine
     del cycle
     with simulated_gpus(1):
         gc.collect()

@@ -75,7 +75,7 @@ def test_work_on_another_gpu_than_the_captures_is_found(device):
 
 
 @pytest.mark.parametrize("where", ["stream", "cpu"])
-def test_a_graph_that_all_of_its_work_missed_is_found(where):
+def test_replaying_an_empty_graph_whose_work_ran_outside_the_capture_is_reported(where):
     with two_streams("Empty graph") as (first, second, a, _):
         values, options = (a, {"stream": second}) if where == "stream" else (a.to("cpu"), {"device": "cpu"})
         wp.capture_launch(captured(lambda: wp.launch(kernels.fill, 8, [values, 1.0], **options), first))
@@ -117,7 +117,7 @@ def test_a_replay_is_checked_like_its_launches(fenced):
         wp.synchronize()
 
 
-def test_two_launches_of_one_graph_take_turns():
+def test_launches_of_one_graph_on_two_streams_are_serialized():
     with two_streams() as (first, second, a, _):
         graph = captured(lambda: wp.launch(kernels.double, 8, [a]))
         wp.capture_launch(graph, stream=first)
@@ -172,7 +172,7 @@ def test_external_events_order_one_graph_after_another(left_out):
         assert b.numpy()[0] == 1
 
 
-def test_a_graph_does_not_keep_the_arrays_that_it_was_given():
+def test_a_replay_after_its_array_was_freed_is_reported():
     with raises("Used after it was freed"), simulated_gpus():
         graph = captured(wp.zeros(4).zero_)
         wp.capture_launch(graph)
@@ -237,7 +237,7 @@ def test_a_condition_outside_a_capture_works_in_one_simulation_after_another():
             assert out.numpy()[0] == 1
 
 
-def test_a_forbidden_call_spoils_the_capture_and_is_raised_again_on_exit():
+def test_a_forbidden_call_invalidates_the_capture_and_is_raised_again_on_exit():
     with raises("Forbidden during a graph capture"), simulated_gpus():
         values = wp.zeros(4)
         wp.capture_begin()

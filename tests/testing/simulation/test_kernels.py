@@ -1,4 +1,4 @@
-"""Kernels that do more than index their arrays: tiles, adjoints, atomics, pointers, and structs in arrays."""
+"""The simulation runs and checks kernels that use tiles, adjoints, atomics, raw pointers and arrays of structs."""
 
 import numpy as np
 import pytest
@@ -45,7 +45,7 @@ def test_a_block_that_is_too_large_fails_as_in_cuda(kernel, most):
 @pytest.mark.parametrize(("touch", "fault"), [("write a", "Race"), ("read b", "Race"), ("read a", None)])
 def test_tile_loads_and_stores_are_checked(touch, fault):
     with two_streams(fault) as (first, second, a, b):
-        sum_rows(a, b, first)  # stores the zeros that are there already, so only its source shows the write
+        sum_rows(a, b, first)  # stores zeros over zeros, so the write is visible only in the kernel's source code
         with on(second):
             a.zero_() if touch == "write a" else wp.copy(wp.empty(8, device="cpu"), b if touch == "read b" else a)
         wp.synchronize()
@@ -103,7 +103,7 @@ def test_atomics_on_two_streams_must_commute(one, other, fault):
 
 
 @pytest.mark.parametrize(("length", "fault"), [(1, None), (2, "Race")])
-def test_a_kernel_may_look_at_the_counter_that_it_updates(length, fault):
+def test_reading_an_atomically_updated_array_races_unless_it_is_a_single_counter(length, fault):
     with two_streams(fault) as (first, second, a, _):
         wp.launch(kernels.count_up_to, 4, [a[:length], 3.0], stream=first)
         wp.launch(kernels.count, 1, [a[length - 1 :]], stream=second)
@@ -152,7 +152,7 @@ def test_a_pointer_to_the_cpu_or_to_freed_memory_is_a_fault():
         (lambda a, b: (kernels.load_at_pointer, [a.ptr, b]), slice(4, 8), None),
     ],
 )
-def test_what_a_pointer_reaches_is_checked_for_its_order(launch, touched, fault):
+def test_memory_accessed_through_a_raw_pointer_is_checked_for_races(launch, touched, fault):
     with two_streams(fault) as (first, second, a, b):
         kernel, arguments = launch(a, b)
         wp.launch(kernel, 4, arguments, stream=first)
@@ -161,7 +161,7 @@ def test_what_a_pointer_reaches_is_checked_for_its_order(launch, touched, fault)
         wp.synchronize()
 
 
-def test_an_address_that_is_only_stored_is_not_followed():
+def test_an_address_that_is_stored_but_not_dereferenced_is_not_checked():
     with simulated_gpus(2):
         elsewhere, out = wp.zeros(4, device="cuda:1"), wp.zeros(1, dtype=wp.uint64)
         wp.launch(kernels.keep_number, 1, [elsewhere.ptr, out])

@@ -1,4 +1,4 @@
-"""The library's own rules, as the simulation checks them: fresh replays, and arrays that stay inside their block."""
+"""The simulation reports stale graph replays, and writes to a binding's array after its block has ended."""
 
 import logging
 
@@ -16,7 +16,7 @@ needs_cuda_bindings = needs("cuda", "cuda-bindings")
 
 
 def unwatched(function):
-    """``function``, hidden in a logger, whose attributes the guards do not look at."""
+    """Hide ``function`` in a logger, whose attributes the graphs' change detection does not inspect."""
     hiding_place = logging.Logger("unwatched")
     hiding_place.function = function
     return lambda *arguments: hiding_place.function(*arguments)
@@ -57,7 +57,7 @@ def test_a_change_inside_a_conditional_body_is_stale():
         fill(out)
 
 
-def test_what_a_function_allocates_is_not_stale_and_holds_the_replays_results():
+def test_an_array_allocated_in_a_capture_is_not_stale_and_holds_the_replays_results():
     made = []
     keep = unwatched(made.append)
 

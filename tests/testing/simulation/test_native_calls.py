@@ -171,7 +171,7 @@ def test_two_queries_need_no_order(kind):
 
 @each_geometry
 @pytest.mark.parametrize("user", ["query", "update"])
-def test_the_arrays_behind_an_id_are_checked(kind, user):
+def test_the_arrays_of_a_geometry_are_checked_when_its_id_is_used(kind, user):
     make, query = GEOMETRY[kind]
     keeps_no_array = (kind, user) == ("hash grid", "query")
     with two_streams(None if keeps_no_array else "Race") as (first, second, out, _):
@@ -196,7 +196,7 @@ def test_an_id_is_checked_for_its_device(kind, home):
 
 @each_geometry
 @pytest.mark.parametrize("fault", ["Used after it was freed", "Freed while in use"])
-def test_an_id_does_not_keep_its_object(kind, fault):
+def test_freeing_geometry_whose_id_is_still_used_is_reported(kind, fault):
     make, query = GEOMETRY[kind]
     with two_streams(f"{fault}: the {kind}") as (first, _, out, _):
         geometry, _update, _array = make()
@@ -212,7 +212,7 @@ def test_an_id_does_not_keep_its_object(kind, fault):
         del arrays
 
 
-def test_a_mesh_follows_its_new_points():
+def test_a_mesh_uses_only_its_new_points_after_they_are_replaced():
     with two_streams() as (first, second, out, _):
         mesh, _, old = new_mesh()
         mesh.points = points(np.add(TRIANGLE, [0, 0, 3]))
@@ -225,7 +225,7 @@ def test_a_mesh_follows_its_new_points():
 
 
 @pytest.mark.parametrize("fault", [None, "as the mesh's points"])
-def test_ids_in_an_array_are_followed(fault):
+def test_meshes_whose_ids_are_in_an_array_are_checked(fault):
     with two_streams(fault) as (first, second, out, _):
         mesh, *_ = new_mesh()
         ids = wp.array([mesh.id], dtype=wp.uint64)
@@ -259,7 +259,7 @@ def test_making_a_volume_blocks_the_host():
         assert (a.numpy()[0], b.numpy()[0]) == (2, 1)
 
 
-def test_a_graph_does_not_keep_its_mesh():
+def test_a_replay_after_its_mesh_was_freed_is_reported():
     with raises("Used after it was freed: the mesh"), simulated_gpus():
         mesh = wp.Mesh(points(), ints(0, 1, 2))
         with wp.ScopedCapture() as capture:

@@ -1,4 +1,4 @@
-"""Random programs, judged by a second model of ordering that uses sets of predecessors rather than clocks."""
+"""Compares the simulation's findings on random programs with a second model that uses predecessor sets, not clocks."""
 
 import contextlib
 
@@ -94,11 +94,11 @@ def run(program, *, repair):
 
 @settings(derandomize=True, deadline=None, max_examples=100, database=None)
 @given(programs)
-def test_a_correct_program_raises_no_alarm_and_computes_the_right_values(program):
+def test_a_correct_program_has_no_finding_and_computes_the_right_values(program):
     run(program, repair=True)
 
 
 @settings(derandomize=True, deadline=None, max_examples=100, database=None)
 @given(programs.map(lambda program: [("copy", *s[1:]) if s[0] == "kernel" else s for s in program]))
-def test_the_alarm_comes_at_the_first_race_and_not_before(program):
+def test_the_error_is_raised_at_the_first_race_and_not_before(program):
     run(program, repair=False)

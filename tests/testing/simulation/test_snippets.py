@@ -1,4 +1,4 @@
-"""Native snippets that were written for CUDA: they run as they would there, or are not modelled."""
+"""Native snippets written for CUDA either give CUDA's results or raise ``NotModelledError``."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,7 @@ EXCHANGE = "#if defined(__CUDA_ARCH__)\nreturn {};\n#else\nreturn x;\n#endif\n"
 
 
 def run(snippet, threads=None):
-    """Each thread's result for its own number. With ``threads``, they are one block of a tile kernel."""
+    """Run ``snippet`` on each thread's index. With ``threads``, launch one block of that size as a tile kernel."""
 
     @wp.func_native(snippet)
     def native(x: float) -> float: ...
@@ -31,11 +31,11 @@ def run(snippet, threads=None):
         return out.numpy().tolist()
 
 
-def test_cudas_vector_types():
+def test_a_snippet_can_use_cudas_vector_types():
     assert run("return make_float4(x, x, x, 2 * x).w + make_int2(1, 2).x;") == [1, 3, 5, 7]
 
 
-def test_what_compiles_only_for_cuda_is_not_modelled_each_time_and_what_is_broken_is_broken():
+def test_a_cuda_only_snippet_is_never_modelled_and_a_broken_one_fails_to_build():
     for _ in range(2):
         with pytest.raises(NotModelledError, match="compiles only for CUDA"):
             run("return __fdiv_rn(x, 2.0f);")
@@ -53,7 +53,7 @@ def test_what_compiles_only_for_cuda_is_not_modelled_each_time_and_what_is_broke
         ("__shfl_up_sync(0xffffffff, x, 2)", [0, 1, *range(30)]),
     ],
 )
-def test_a_shuffle_within_a_block_of_one_warp(call, expected):
+def test_shuffles_exchange_values_in_a_block_of_one_warp(call, expected):
     assert run(EXCHANGE.format(call), 32) == list(expected)
 
 

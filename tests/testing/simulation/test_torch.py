@@ -1,4 +1,4 @@
-"""torch tensors over the memory of a simulated GPU."""
+"""torch tensors share the memory of a simulated GPU, and their operators are checked for races."""
 
 import gc
 import importlib.util
@@ -29,7 +29,7 @@ def test_a_tensor_shares_its_arrays_memory_and_device():
             tensor.numpy()
 
 
-def test_a_view_goes_back_to_warp_and_keeps_the_memory():
+def test_from_torch_of_a_view_keeps_the_memory_alive():
     with simulated_gpus(2):
         tensor = wp.to_torch(wp.full((2, 2), 0x04030201, dtype=wp.uint32, device="cuda:1"))
         colours = wp.from_torch(tensor.view(torch.uint8).reshape(2, 2, 4), dtype=wp.uint8)
@@ -81,7 +81,7 @@ def test_operators_are_work_on_the_default_stream(use, fault):
         (lambda tensor: torch.zeros(8).copy_(tensor), True),
     ],
 )
-def test_what_reaches_the_host_blocks_it(use, blocks):
+def test_operators_that_return_data_to_the_host_synchronize(use, blocks):
     with two_streams(None if blocks else "Race") as (first, _, a, _):
         use(wp.to_torch(a))
         wp.launch(kernels.fill, 8, [a, 1.0], stream=first)
@@ -94,7 +94,7 @@ def test_a_result_is_written_on_the_default_stream():
 
 
 @pytest.mark.parametrize("other", [lambda: torch.ones(4), lambda: wp.to_torch(wp.ones(4, device="cuda:1"))])
-def test_tensors_of_two_devices_do_not_mix(other):
+def test_mixing_tensors_of_two_devices_is_reported(other):
     with raises("Wrong device"), simulated_gpus(2):
         wp.to_torch(wp.ones(4)) + other()
 
@@ -102,7 +102,7 @@ def test_tensors_of_two_devices_do_not_mix(other):
 @pytest.mark.parametrize(
     "use", [lambda tensor: __import__("torch").cuda.current_device(), lambda tensor: tensor.unsqueeze_(0)]
 )
-def test_what_a_tensor_cannot_do_is_refused(use):
+def test_torch_cuda_calls_and_in_place_reshapes_are_not_modelled(use):
     with simulated_gpus(2), pytest.raises(NotModelledError):
         use(wp.to_torch(wp.ones(4)))
 
@@ -117,7 +117,7 @@ def test_dlpack_orders_the_consumers_stream(ordered):
         assert b.numpy()[0] == 2
 
 
-def test_the_hand_offs_take_a_tensor():
+def test_split_tiles_accepts_a_simulated_tensor():
     with simulated_gpus(2):
         tiled = wp.array([[[1], [2]]], dtype=float, device="cuda:1")
         out = wp.to_torch(wp.zeros((2, 1, 1, 1), device="cuda:1"))
@@ -138,7 +138,7 @@ def test_an_array_on_the_cpu_gives_a_plain_tensor():
         assert type(wp.to_torch(wp.ones(4, device="cpu"))) is torch.Tensor
 
 
-def test_a_tensor_does_not_outlive_its_simulation():
+def test_using_a_tensor_after_its_simulation_raises():
     with simulated_gpus():
         tensor = wp.to_torch(wp.ones(4))
     with pytest.raises(RuntimeError, match="simulation has ended"):

@@ -66,7 +66,7 @@ def test_a_policy_moves_to_the_gpu_trains_there_as_on_the_cpu_and_comes_back(sim
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_what_torchscript_makes_for_itself_is_no_wrong_device(simulated, torch):
+def test_torchscripts_internal_tensors_are_not_reported_as_on_the_wrong_device(simulated, torch):
     script = torch.jit.CompilationUnit("def more(x):\n    return x + torch.ones(2, device=x.device)\n")
     assert script.more(torch.ones(2, device="cuda:1")).tolist() == [2, 2]
 
@@ -78,7 +78,7 @@ def test_a_policy_that_was_left_on_another_device_is_found(torch):
 
 
 @pytest.mark.parametrize("fence", [None, "on_torch_stream", "synchronize"])
-def test_warps_work_is_ordered_with_a_tensors(fence, torch):
+def test_a_warp_kernel_races_with_a_torch_operator_unless_fenced(fence, torch):
     with raises(None if fence else "Race"), simulated_gpus(2) as gpus:
         device = gpus.devices[1]
         device.set_stream(gpus.non_blocking_stream(device), sync=False)
@@ -89,7 +89,7 @@ def test_warps_work_is_ordered_with_a_tensors(fence, torch):
             wp.launch(kernels.fill, 4, [wp.from_torch(obs), 1.0], device=device)
 
 
-def test_torch_is_as_it_was_afterwards(torch):
+def test_torch_is_restored_after_the_simulation(torch):
     before = vars(torch.cuda).copy()
     with simulated_gpus():
         torch.zeros(1, device="cuda")

@@ -1,4 +1,4 @@
-"""Each rule of the tracker, with the program that breaks it and the one that keeps it."""
+"""Tests each rule of the tracker with one program that breaks it and one that follows it."""
 
 import contextlib
 
@@ -34,12 +34,12 @@ NON_FENCES = {
     "the other stream": lambda first, second: wp.synchronize_stream(second),
     "the other GPU": lambda first, second: wp.synchronize_device("cuda:1"),
     "the default stream": lambda first, second: wp.zeros(1).numpy(),
-    "one look": lambda first, second: first.is_complete,
+    "a single poll": lambda first, second: first.is_complete,
 }
 
 
 @pytest.mark.parametrize("name", [*FENCES, *NON_FENCES])
-def test_what_orders_two_streams(name):
+def test_two_streams_race_unless_a_fence_orders_them(name):
     with two_streams(None if name in FENCES else "Race") as (first, second, a, b):
         wp.launch(kernels.fill, 8, [a, 1.0], stream=first)
         (FENCES | NON_FENCES)[name](first, second)
@@ -116,7 +116,7 @@ KERNELS = {
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_a_kernels_reads_are_told_from_its_writes(name):
+def test_a_kernels_reads_are_distinguished_from_its_writes(name):
     with two_streams() as (first, second, source, out):
         KERNELS[name](source, out, first)
         wp.copy(wp.empty(8, device="cpu"), source, stream=second)
@@ -126,7 +126,7 @@ def test_a_kernels_reads_are_told_from_its_writes(name):
 
 
 @pytest.mark.parametrize("name", [name for name in KERNELS if "row" not in name])
-def test_overwriting_what_a_kernel_still_reads(name):
+def test_overwriting_an_array_that_a_kernel_still_reads_is_a_race(name):
     with two_streams("Race") as (first, second, source, out):
         KERNELS[name](source, out, first)
         wp.launch(kernels.fill, 8, [source, 3.0], stream=second)
@@ -148,7 +148,7 @@ def test_views_race_only_where_they_overlap(left, right, fault):
 
 
 @pytest.mark.parametrize(("start", "fault"), [(4, None), (3, "Race")])
-def test_a_view_that_runs_backwards(start, fault):
+def test_a_view_with_a_negative_stride_races_only_where_it_overlaps(start, fault):
     with two_streams(fault) as (first, second, a, _):
         backwards = wp.array(ptr=a.ptr + 12, shape=4, strides=(-4,), capacity=16, dtype=float)
         wp.launch(kernels.fill, 4, [backwards, 1.0], stream=first)
@@ -156,7 +156,7 @@ def test_a_view_that_runs_backwards(start, fault):
 
 
 @pytest.mark.parametrize(("start", "fault"), [(4, None), (3, "Race")])
-def test_kernels_that_write_parts_of_one_array(start, fault):
+def test_kernels_that_write_parts_of_one_array_race_only_where_they_overlap(start, fault):
     with two_streams(fault) as (first, second, a, _):
         wp.launch(kernels.fill_from, 4, [a, 0, 1.0], stream=first)
         wp.launch(kernels.fill_from, 4, [a, start, 2.0], stream=second)
@@ -181,7 +181,7 @@ def test_an_allocation_is_work_on_its_stream(fenced, fault):
 @pytest.mark.parametrize(
     ("blocking", "fenced", "fault"), [(True, False, None), (False, True, None), (False, False, "Freed while in use")]
 )
-def test_freeing_memory_that_a_stream_uses(blocking, fenced, fault):
+def test_freeing_memory_in_use_on_a_non_blocking_stream_needs_a_fence(blocking, fenced, fault):
     with two_streams(fault) as (first, _, a, _):
         with wp.ScopedStream(wp.Stream() if blocking else first, sync_exit=fenced):
             temporary = wp.clone(a)
@@ -189,7 +189,7 @@ def test_freeing_memory_that_a_stream_uses(blocking, fenced, fault):
 
 
 @pytest.mark.parametrize(("kept", "fault"), [(True, None), (False, "Used after it was freed")])
-def test_a_dangling_pointer(kept, fault):
+def test_a_write_through_a_dangling_pointer_is_reported(kept, fault):
     with two_streams(fault):
         owners = [wp.zeros(8)]
         view = wp.array(ptr=owners[0].ptr, shape=8, dtype=float)
@@ -198,14 +198,14 @@ def test_a_dangling_pointer(kept, fault):
         view.fill_(1.0)
 
 
-def test_a_view_beyond_its_allocation():
+def test_a_view_beyond_its_allocation_is_reported():
     with two_streams("Out of bounds") as (_, _, a, _):
         wp.array(ptr=a.ptr, shape=9, dtype=float).zero_()
 
 
 @pytest.mark.parametrize(("fenced", "fault"), [(True, None), (False, "Race.*pinned")])
 class TestPinnedMemory:
-    def test_read_before_the_copy_lands(self, fenced, fault):
+    def test_a_host_read_must_wait_for_the_download(self, fenced, fault):
         with two_streams(fault) as (first, _, a, _):
             staging = wp.ones(8, device="cpu", pinned=True)
             wp.copy(staging, a, stream=first)
@@ -214,7 +214,7 @@ class TestPinnedMemory:
             assert not staging.numpy().any()
 
     @pytest.mark.parametrize("then", [wp.synchronize, lambda: None])
-    def test_refilled_through_numpy_before_the_copy_left(self, fenced, fault, then):
+    def test_a_numpy_write_must_wait_for_the_upload(self, fenced, fault, then):
         with two_streams(fault) as (first, _, a, _):
             staging = wp.ones(8, device="cpu", pinned=True)
             host = staging.numpy()
@@ -225,7 +225,7 @@ class TestPinnedMemory:
             then()
 
 
-def test_pageable_memory_is_done_with_when_the_copy_returns():
+def test_pageable_memory_can_be_reused_as_soon_as_the_copy_returns():
     with two_streams() as (first, _, a, _):
         host = wp.ones(8, device="cpu")
         wp.copy(a, host, stream=first)
@@ -256,7 +256,7 @@ def test_handle_zero_belongs_to_the_current_gpu(current, fault):
         wp.Stream("cuda:1", cuda_stream=0).record_event()
 
 
-def test_the_handle_of_a_destroyed_stream():
+def test_using_the_handle_of_a_destroyed_stream_is_reported():
     with two_streams("Used after it was destroyed"):
         handle = wp.Stream().cuda_stream
         wp.Stream(cuda_stream=handle)
@@ -272,7 +272,7 @@ def test_a_swallowed_fault_fails_on_exit():
     assert reached
 
 
-def test_another_exception_keeps_its_place_and_carries_the_fault():
+def test_another_exception_propagates_with_the_fault_as_a_note():
     with pytest.raises(KeyError) as caught, two_streams() as (first, second, a, b):
         wp.copy(a, b, stream=first)
         try:
@@ -285,7 +285,7 @@ def test_another_exception_keeps_its_place_and_carries_the_fault():
 @pytest.mark.parametrize(
     "write", [lambda host: host.fill_(2.0), lambda host: host.zero_(), lambda host: host[::2].zero_()]
 )
-def test_a_fill_of_pinned_memory_under_its_copy_is_a_race(write):
+def test_filling_pinned_memory_during_its_upload_is_a_race(write):
     with raises("Race"), simulated_gpus():
         host = wp.zeros(8, device="cpu", pinned=True)
         wp.copy(wp.zeros(8), host)

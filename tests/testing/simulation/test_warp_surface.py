@@ -1,4 +1,4 @@
-"""Warp's own calls work on the simulated GPUs, and Warp is as it was afterwards."""
+"""Warp's public calls work on the simulated GPUs, and Warp is restored afterwards."""
 
 import contextlib
 import gc
@@ -32,7 +32,7 @@ def test_the_devices_are_true_warp_devices():
             wp.get_device("cuda:2")
 
 
-def test_bare_cuda_follows_the_context_of_its_thread():
+def test_the_alias_cuda_resolves_to_the_threads_current_context():
     with simulated_gpus(2):
         with wp.ScopedDevice("cuda:1"):
             assert wp.get_device("cuda").ordinal == 1
@@ -46,7 +46,7 @@ def test_bare_cuda_follows_the_context_of_its_thread():
         assert seen == [0]
 
 
-def test_the_three_kinds_of_stream():
+def test_blocking_non_blocking_and_default_streams_can_be_created():
     with simulated_gpus(2) as gpus:
         device = gpus.devices[1]
         assert wp.Stream(device, priority=-1).priority == -1
@@ -60,7 +60,7 @@ def test_the_three_kinds_of_stream():
         gpus.default_stream("cuda:0")
 
 
-def test_kernels_compute():
+def test_struct_native_and_generic_kernels_compute_correct_values():
     with simulated_gpus(2), wp.ScopedDevice("cuda:1"):
         pair = kernels.Pair()
         pair.scale, pair.source, pair.out = 2.0, wp.array([1.0, 2.0], dtype=float), wp.zeros(2)
@@ -86,7 +86,7 @@ def test_a_recorded_launch_takes_new_arguments():
         assert (first.numpy().tolist(), second.numpy().tolist()) == ([1, 1], [5, 5, 5])
 
 
-def test_copies_fills_and_dlpack():
+def test_strided_indexed_and_cross_gpu_copies_fills_and_dlpack_work():
     with simulated_gpus(2):
         grid = wp.array(np.arange(6).reshape(2, 3), dtype=float, device="cuda:1")
         grid[:, 1].fill_(9.0)
@@ -105,7 +105,7 @@ def test_freeing_a_null_pointer_does_nothing():
         assert gpus.devices[0].free_memory == free
 
 
-def test_memory_runs_out_as_it_does_in_warp():
+def test_an_oversized_allocation_raises_warps_out_of_memory_error():
     with simulated_gpus() as gpus:
         free = gpus.devices[0].free_memory
         kept = wp.empty(100, dtype=wp.uint8)
@@ -122,14 +122,14 @@ def test_memory_runs_out_as_it_does_in_warp():
         (lambda: wp.Stream(cuda_stream=0x7F00), "not made in this simulation"),
     ],
 )
-def test_what_is_not_modelled_raises_by_its_public_name_and_only_once(action, named):
+def test_an_unmodelled_call_raises_once_and_is_named_in_the_error(action, named):
     with simulated_gpus(), pytest.raises(NotModelledError, match=f"do not model.*{named}") as raised:
         action()
     assert isinstance(raised.value, SimulationError)
     assert __file__ in str(raised.value)
 
 
-def test_a_report_of_running_out_of_memory_is_no_fault(tmp_path, mocker):
+def test_writing_an_out_of_memory_report_causes_no_finding(tmp_path, mocker):
     wp.init()
     mocker.patch.object(context.runtime.core, "wp_get_error_string", return_value=b"Warp CUDA error 35: an old one")
     with simulated_gpus(), pytest.raises(RuntimeError, match="Failed to allocate"), report_first_oom(tmp_path):
@@ -145,7 +145,7 @@ def warp_state():
 
 
 @pytest.mark.parametrize("error", [None, KeyError, KeyboardInterrupt])
-def test_warp_is_as_it_was_afterwards(error):
+def test_warp_is_restored_after_the_simulation(error):
     before = warp_state()
     with pytest.raises(error) if error else contextlib.nullcontext(), simulated_gpus(2):
         wp.set_device("cuda:1")
@@ -156,7 +156,7 @@ def test_warp_is_as_it_was_afterwards(error):
     assert warp_state() == before
 
 
-def test_what_outlives_the_simulation_never_reaches_the_real_driver(lost_errors, capfd):
+def test_objects_that_outlive_the_simulation_never_call_the_real_driver(lost_errors, capfd):
     with simulated_gpus() as gpus:
         array, stream, event = wp.ones(4), gpus.non_blocking_stream(0), wp.Event()
         pinned = wp.ones(4, device="cpu", pinned=True)
@@ -230,7 +230,7 @@ def test_simulations_do_not_nest():
         assert wp.get_cuda_device_count() == 2
 
 
-def test_a_gpu_can_access_itself_and_no_other_and_tells_of_its_pool():
+def test_peer_access_mempool_and_block_size_queries_are_simulated():
     with simulated_gpus(2):
         assert [wp.is_peer_access_supported("cuda:0", peer) for peer in ("cuda:0", "cuda:1")] == [True, False]
         with wp.ScopedMempoolAccess("cuda:0", "cuda:0", True):
@@ -243,7 +243,7 @@ def test_a_gpu_can_access_itself_and_no_other_and_tells_of_its_pool():
         )
 
 
-def test_a_graph_that_could_be_saved_replays_and_saving_it_is_not_modelled(tmp_path):
+def test_an_apic_graph_replays_but_saving_it_is_not_modelled(tmp_path):
     with simulated_gpus():
         values = wp.zeros(4)
         with wp.ScopedCapture(apic=True) as capture:

@@ -1,4 +1,4 @@
-"""Reading the arguments of ovstage's calls, each of which can be given in several forms."""
+"""Normalizes the arguments of ovstage's calls, each of which can be given in several forms."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from ovrtx_device.testing._ordering.ovstage_calls import Placement
 
 
 def described_tensors(ovstage: Any, tensors: Any) -> list[Any]:
-    """A write's tensors as ``DLTensor``s. ovstage would make the same, so each ``__dlpack__`` still runs once."""
+    """Convert a write's tensors to ``DLTensor``s as ovstage would.
+
+    These are passed on to ovstage, so each ``__dlpack__`` still runs only once.
+    """
     items = tensors if isinstance(tensors, list | tuple) else [tensors]
     return [item if isinstance(item, ovstage.DLTensor) else ovstage.make_dltensor(item) for item in items]
 
@@ -29,12 +32,12 @@ def writes_of(ovstage: Any, call: Intercepted) -> list[Any]:
 
 
 def run_writes(call: Intercepted, writes: list[Any], **changes: Any) -> Any:
-    """Pass on either call with these ``WriteDesc``s."""
+    """Forward a ``write_attribute`` or ``write_attributes`` call with these ``WriteDesc``s."""
     return call.run(**(vars(writes[0]) if call.name == "write_attribute" else {"writes": writes}), **changes)
 
 
 def attribute_name(ovstage: Any, stage: Any, attribute: Any) -> str:
-    """An attribute is given by its name, or by the token of its name."""
+    """The name of an attribute that is given either as a string or as a token."""
     if isinstance(attribute, str):
         return attribute
     try:
@@ -53,7 +56,7 @@ def placement_of(placement: Any) -> Placement | None:
 
 
 def handle_of(thing: Any) -> int:
-    """A query, a read or a map is passed as its object, or as its bare handle."""
+    """The handle of a query, a read or a map, which may be given as an object or as a bare handle."""
     return int(raw_id(getattr(thing, "handle", thing)))
 
 

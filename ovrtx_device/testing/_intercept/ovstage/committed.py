@@ -1,6 +1,6 @@
-"""The values behind ``Doubles.committed``.
+"""Records the values written to ovstage, for ``Doubles.committed``.
 
-A stage shows only sealed values, and only while it lives, so a copy of each write is kept for the other cases.
+Only sealed values can be read from a stage, and only until it is destroyed, so each write is also copied.
 """
 
 from __future__ import annotations
@@ -88,7 +88,10 @@ class CommittedValues:
         patches.callback(self.catch_up)
 
     def catch_up(self, timeout_ns: int = _FOREVER) -> None:
-        """Copy the sources of the writes that have succeeded, before their owner learns that it may refill them."""
+        """Copy the source tensors of the writes that have succeeded.
+
+        This must run before the program's own wait returns, since the program may then overwrite them.
+        """
         with self._lock:
             running, self._running = self._running, []
             for write in running:
@@ -99,7 +102,7 @@ class CommittedValues:
                     self._keep(write)
 
     def read(self, path: str, attribute: str) -> NDArray[Any] | None:
-        """The sealed value in the newest live stage that has one, wherever it came from."""
+        """The sealed value in the newest live stage that has one, whether or not a recorded write set it."""
         values = (self._read(stage, path, attribute) for stage in reversed(self._stages.alive()))
         return next((value for value in values if value is not None), None)
 
@@ -119,7 +122,7 @@ class CommittedValues:
         if operation.ok:
             self._stage_of[operation] = stage
             paths = self._paths.get(stage, {}).get(handle_of(call["query"]))
-            if paths is None:  # a filter's prims, in an order that only the stage knows
+            if paths is None:  # a filter query, whose prim order only the stage knows
                 self._forget(stage, [write.attribute for write in writes])
             else:
                 payloads = [self._payload(stage, write) for write in writes]
@@ -140,7 +143,7 @@ class CommittedValues:
         return operation
 
     def _wait(self, call: Intercepted) -> Any:
-        """Once this wait has returned, the sources of the writes that it covers may change."""
+        """Copy the sources of the writes that this wait covers, since the program may overwrite them afterwards."""
         if call.name == "wait":
             stage, operation = self._stage_of.get(call.receiver), call.receiver.op_id
         else:
@@ -169,7 +172,7 @@ class CommittedValues:
                 self._copies[key] = functools.partial(self._value, stage, *key, copy, payload.shape)
 
     def _forget(self, stage: Any, attributes: list[Any], paths: list[str] | None = None) -> None:
-        """Drop the copies that a change makes stale. No ``attributes`` means all, and no ``paths`` too."""
+        """Drop the copies that a change makes stale. Empty ``attributes`` or ``paths`` means all of them."""
         self.catch_up()
         names, prims = {attribute_name(self._ovstage, stage, each) for each in attributes}, set(paths or ())
         for path, attribute in list(self._copies):
@@ -179,7 +182,10 @@ class CommittedValues:
     def _value(
         self, stage: weakref.ref[Any], path: str, attribute: str, copy: NDArray[Any], shape: tuple[int, ...]
     ) -> NDArray[Any]:
-        """The stage is asked first: after a race on a real GPU it holds something else than its source does."""
+        """The stage's value if it can be read, and otherwise ``copy``.
+
+        The stage is preferred because, after a race on a real GPU, its value differs from the source's.
+        """
         held = self._read(stage(), path, attribute) if stage() in self._stages.alive() else None
         if held is None or held.dtype != copy.dtype:
             return np.array(copy)
@@ -197,7 +203,7 @@ class CommittedValues:
                 for column in columns:
                     held = column.value_type()
                     return np.array(column.host_values()[0]).reshape((-1,) * held.is_array + _lane_shape(held.lanes))
-        except RuntimeError:  # it is unsealed, or mapped
+        except RuntimeError:  # the attribute is unsealed, or mapped
             return None
         return None
 

@@ -1,4 +1,4 @@
-"""Copying bytes to the host, unseen by Warp and by whoever checks the order of its work."""
+"""Copies memory to the host without going through Warp, so that neither the checker nor the simulation sees it."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def host_bytes(view: View) -> NDArray[np.uint8]:
 
 def download(views: Sequence[View], gpu: int | None) -> list[NDArray[np.uint8]]:
     """Flat copies of memory on ``gpu``, or on the host. On a real GPU it blocks, and waits for no other stream."""
-    if gpu is None or running_driver():  # a simulated GPU's memory is the host's, and its work has always run
+    if gpu is None or running_driver():  # simulated GPU memory is host memory, and its work has already run
         return [host_bytes(view) for view in views]
     copies, stream = [np.empty(view.shape[0], np.uint8) for view in views], ctypes.c_void_p()
     watcher = running_watcher()

@@ -1,4 +1,7 @@
-"""Real ovstage cannot compute world matrices on a simulated GPU, so its CPU model does the work of the GPU ones."""
+"""Replaces ovstage's GPU hierarchy models with its CPU model during a simulation.
+
+Real ovstage cannot compute world matrices on a simulated GPU.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ _CPU_INCREMENTAL, _GPU_INCREMENTAL, _GPU_GLOBAL = 1, 2, 3
 
 
 def compute_on_the_cpu(patches: Patches, ovstage: Any, stages: Stages) -> None:
-    models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # as each stage believes it to be
+    models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the model that each stage reports
 
     def create(call: Intercepted) -> None:
         if not running_driver():
@@ -25,7 +28,8 @@ def compute_on_the_cpu(patches: Patches, ovstage: Any, stages: Stages) -> None:
         asked = getattr(config, _MODEL, None)
         in_force = next((models[stage] for stage in stages.alive() if stage in models), None)
         if asked in (_CPU_INCREMENTAL, _GPU_INCREMENTAL, _GPU_GLOBAL):
-            # Live stages must agree. ovstage itself refuses a conflict if it is asked for a model that it is not using.
+            # All live stages must use one model. On a conflict, pass a model other than the CPU one that is really in
+            # use, so that ovstage raises its own error.
             given = _CPU_INCREMENTAL if in_force in (None, asked) else _GPU_GLOBAL
             config = dataclasses.replace(config, **{_MODEL: given})
         call.run(config=config)

@@ -1,4 +1,4 @@
-"""What an attached renderer has to know of a stage, and ovstage's own calls do not tell."""
+"""Tracks the stage state that an attached ovrtx double needs, and that ovstage's API does not expose."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ class StageHistory:
     """The highest ordinal of any write, map, delete, clone or USD load that the stage accepted."""
     destroyed: bool = False
     listeners: list[Callable[[str], None]] = field(default_factory=list)
-    """Each is given the name of the call before any of those changes, and before ``Stage.destroy``."""
+    """Callbacks that receive the call's name before each such change, and before ``Stage.destroy``."""
 
     def announce(self, call: str) -> None:
         for listener in list(self.listeners):

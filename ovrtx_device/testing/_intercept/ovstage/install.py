@@ -1,4 +1,4 @@
-"""All the wrappers that ``ovrtx_doubles`` puts round ovstage."""
+"""Installs all of the ovstage wrappers for ``ovrtx_doubles``."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ovrtx_device.testing._simulation.running import running_driver
 
 @contextlib.contextmanager
 def intercept_ovstage(ovstage: Any, stages: Stages, copies: CommittedCopies) -> Iterator[CommittedValues]:
-    """Record ovstage's calls, and let it work with simulated GPUs. On real ones the checker watches it by itself."""
+    """Log ovstage's calls, and let it work with simulated GPUs. On real GPUs, the checker installs its own watcher."""
     recording, committed = StageRecording(ovstage, stages), CommittedValues(ovstage, stages, copies)
     with Patches() as patches:
         recording.install(patches)

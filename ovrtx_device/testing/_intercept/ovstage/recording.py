@@ -1,4 +1,7 @@
-"""``calls`` and ``fail_next`` for ovstage, each stage's history, and the warning about leaked queries."""
+"""Logs ovstage's calls and injects failures, for ``Doubles.calls`` and ``Doubles.fail_next``.
+
+It also updates each stage's history, and warns about leaked queries.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +50,7 @@ class StageRecording:
 
     def install(self, patches: Patches) -> None:
         ovstage, stage = self._ovstage, self._ovstage.Stage
-        # First, since the collector may finalize an older stage while the other wrappers are being put in place.
+        # Wrap the finalizers first, since the garbage collector may run one while the other wrappers are installed.
         for kind in (stage, ovstage.PathDictionary, ovstage.PathList, ovstage.Query, ovstage.Read):
             patches.intercept(kind, "__del__", Depth.RECORDING, _unrecorded)
         for owner, names in _RECORDED.items():
@@ -56,7 +59,7 @@ class StageRecording:
                 patches.intercept(getattr(ovstage, owner), name, Depth.RECORDING, handler)
         patches.intercept(stage, "release_query", Depth.RECORDING, functools.partial(self._record, "Query.release"))
         for owner, names in _CHANGES.items():
-            for name in names.split():  # ovstage makes each blocking call through its twin
+            for name in names.split():  # ovstage implements each blocking call with its _async version
                 twin = f"{name}_async" if hasattr(getattr(ovstage, owner), f"{name}_async") else name
                 handler = functools.partial(self._change, _call_name(owner, name))
                 patches.intercept(getattr(ovstage, owner), twin, Depth.BOOKKEEPING, handler)
@@ -67,10 +70,14 @@ class StageRecording:
         patches.intercept(stage, "release_query", Depth.BOOKKEEPING, self._release_query)
 
     def warn_of_leaks(self) -> None:
-        """Recorded calls keep queries alive, so ovstage's own warning, at their collection, may never come."""
+        """Warn about queries that were never released.
+
+        ovstage warns when such a query is collected, but that may never happen, because the call log keeps queries
+        alive.
+        """
         if self._queries:
-            gc.collect()  # an owner that only waits for the collector may release its queries
-        # The queries of a stage that lives on can still be released.
+            gc.collect()  # an unreachable owner may release its queries when it is collected
+        # The queries of a stage that has not been destroyed can still be released.
         sites = [site for (stage, _), site in self._queries.items() if stage.destroyed]
         if sites:
             others = f", nor were {len(sites) - 1} more" if len(sites) > 1 else ""
@@ -84,7 +91,8 @@ class StageRecording:
         if not call_log.is_recording():
             return call.run()
         arguments = {} if name == "Query.release" else call.arguments()
-        if name == "Stage.advance_write_floor" and arguments["ordinal"] == 0:  # a StageWriter's marker, and no seal
+        # StageWriter uses ordinal 0 as a marker, which seals nothing.
+        if name == "Stage.advance_write_floor" and arguments["ordinal"] == 0:
             return call.run()
         return call_log.run_recorded(name, arguments, functools.partial(self._run_or_fail, call))
 

@@ -1,6 +1,7 @@
-"""Lets ovstage take and give a simulated GPU's tensors, and refuses what it refuses on a real GPU.
+"""Lets real ovstage read and write simulated GPU tensors, by copying them through the host.
 
-ovstage itself is given everything on the host. Nothing here orders any work.
+ovstage itself receives only host tensors. Calls that it would reject on a real GPU are rejected here too. This module
+does not order any work.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ from ovrtx_device.testing._ordering.ovstage_calls import Placement
 from ovrtx_device.testing._simulation.memory import Memory
 from ovrtx_device.testing._simulation.running import running_driver
 
-_BUILT_IN = "usd-"  # how the names of a prim's path, type and schemas start
+_BUILT_IN = "usd-"  # the prefix of the built-in attributes: a prim's path, type and schemas
 
 
 class _Refusal(Exception):
@@ -38,7 +39,7 @@ class _Refusal(Exception):
 
 @dataclasses.dataclass
 class _GpuCopy:
-    """The one tensor of a read group or a map group, on the GPU that was asked for."""
+    """A copy of a read group's or map group's only tensor, on the simulated GPU that the caller requested."""
 
     memory: Memory
     host: View
@@ -57,7 +58,7 @@ class HostTransport:
         self._ovstage = ovstage
         self._reads: dict[tuple[int, int], Placement] = {}  # by the stage's id and the read's handle
         self._maps: dict[tuple[int, int], tuple[Placement, dict[weakref.ref[Any], _GpuCopy]]] = {}
-        self._copies: dict[int, _GpuCopy] = {}  # by the id of the group, since its finalizer may release it
+        self._copies: dict[int, _GpuCopy] = {}  # by id, since a group's finalizer may release the group
 
     def install(self, patches: Patches) -> None:
         handlers = {
@@ -96,7 +97,8 @@ class HostTransport:
         on_host = [self._on_host(stage, write) for write in writes_of(self._ovstage, call)]
         operation = run_writes(call, on_host, placement=None)
         if operation.ok:
-            wait_unseen(stage, operation.op_id)  # so that the copies may go, even if the operation is dropped
+            # Wait now, so that the host copies can be freed, even if the caller drops the operation.
+            wait_unseen(stage, operation.op_id)
         return operation
 
     def _on_host(self, stage: Any, write: Any) -> Any:
@@ -105,11 +107,11 @@ class HostTransport:
         if gpus <= {None}:
             return write
         if None in gpus:
-            _not_supported("the tensors of one attribute are all on the host or all on a GPU")
+            _not_supported("the tensors of one attribute must be all on the host or all on a GPU")
         if not all(map(is_compact, tensors)):
             _not_supported("a tensor on a GPU is not contiguous")
         if (name := attribute_name(self._ovstage, stage, write.attribute)).startswith(_BUILT_IN):
-            _not_supported(f"the built-in attribute {name!r} is written from the host")
+            _not_supported(f"the built-in attribute {name!r} must be written from the host")
         copies = [host_bytes(view_of(tensor)) for tensor in tensors]
         moved = [self._moved(*each, DLDevice(DLDeviceType.kDLCPU)) for each in zip(write.tensors, copies, strict=True)]
         return dataclasses.replace(write, tensors=moved, cuda_stream=None, cuda_event=None)
@@ -143,7 +145,7 @@ class HostTransport:
                     found |= group.is_array
                     stage.release_group(group)
         except self._ovstage.OvstageError:
-            return False  # the caller's own read will say the same
+            return False  # the caller's own read will raise the same error
         return found
 
     def _fetch_read_group(self, call: Intercepted) -> Any:
@@ -190,7 +192,8 @@ class HostTransport:
         operation = call.run(cuda_stream=None, cuda_event=None)
         if operation.ok:
             wait_unseen(call.receiver, operation.op_id)
-            for group in groups:  # freed later, because the commit's read of them is still to be reported
+            # Freed later, because the commit's read of these copies has not been reported to the watcher yet.
+            for group in groups:
                 weakref.finalize(operation, copies.pop(group).free).atexit = False
             if call.name == "unmap_attribute":
                 del self._maps[key]
@@ -218,7 +221,9 @@ class HostTransport:
 def _checked_placement(call: Intercepted) -> Placement | None:
     placement = placement_of(call["placement"])
     if placement and placement.gpu is not None and placement.gpu >= (count := wp.get_cuda_device_count()):
-        raise _Refusal("INVALID_ARGUMENT", f"the placement names GPU {placement.gpu}, and there are {count}")
+        raise _Refusal(
+            "INVALID_ARGUMENT", f"the placement names GPU {placement.gpu}, but the number of GPUs is {count}"
+        )
     return placement
 
 

@@ -1,4 +1,4 @@
-"""Tells a watcher of ovstage's calls, which are passed on unchanged."""
+"""Reports ovstage's calls to a watcher, and forwards them unchanged."""
 
 from __future__ import annotations
 
@@ -36,11 +36,12 @@ class _Map:
 
 @dataclasses.dataclass
 class _Watched:
-    """One stage. Reads and maps are known by their handles."""
+    """The tracked state of one stage. Reads and maps are keyed by their handles."""
 
     work: StageWork
     reads: dict[int, Placement] = dataclasses.field(default_factory=dict)
-    read_groups: dict[int, list[GpuMemory]] = dataclasses.field(default_factory=dict)  # by id: a finalizer may release
+    # Keyed by id, since a group's finalizer may release the group.
+    read_groups: dict[int, list[GpuMemory]] = dataclasses.field(default_factory=dict)
     maps: dict[int, _Map] = dataclasses.field(default_factory=dict)
 
 
@@ -115,7 +116,8 @@ class _StageCalls:
         work = self._operations.get(operation)
         if work is None or work.watcher != self._current_watcher():
             return call.run()
-        held = dict(vars(operation))  # the wait lets go of the inputs, whose free must be seen to come after their use
+        # The wait drops the operation's inputs. Hold them, so that their free is recorded after their use.
+        held = dict(vars(operation))
         try:
             result = call.run()
         except self._ovstage.OvstageError as error:
@@ -222,5 +224,5 @@ class _StageCalls:
 
 
 def _id_of(operation: Any) -> int:
-    """Every refused operation has the id 0."""
+    """A unique id for ``operation``. ovstage gives every rejected operation the id 0, so those use Python's ``id``."""
     return int(raw_id(operation.op_id)) or -id(operation)

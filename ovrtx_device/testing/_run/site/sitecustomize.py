@@ -1,4 +1,4 @@
-"""Python runs this as each process of a checked program starts. It makes way for any other ``sitecustomize``."""
+"""Sets up checking as each process of a checked program starts. It first runs any ``sitecustomize`` that it shadows."""
 
 import importlib.util
 import os
@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def _load(*path: str) -> ModuleType:
-    """One file of the package by itself, since importing the package would import Warp."""
+    """Load one file of the package on its own, since importing the package would import Warp."""
     file = os.path.join(os.path.dirname(os.path.dirname(os.path.dirname(__file__))), *path)
     spec = importlib.util.spec_from_file_location("ovrtx_device._startup", file)
     assert spec is not None and spec.loader is not None
