@@ -1,6 +1,6 @@
 """Small renderers that are wrong on purpose, each followed by its corrected twin.
 
-Each does one frame, and returns the frame number that arrived at the other end.
+Each runs one frame, and returns the frame number that reached the renderer or was read back from its image.
 """
 
 import warp as wp
@@ -26,7 +26,7 @@ def Scope "Render" {
 
 
 class Rig:
-    """A renderer with one ball and one camera, whose every step is late on a real GPU."""
+    """A renderer with one ball and one camera, whose work is delayed on a real GPU to expose races."""
 
     def __init__(self, doubles, device, *, pinned=True):
         self.doubles, self.device = doubles, device

@@ -1,4 +1,4 @@
-"""Each wrong renderer is caught with the right message, and its twin passes: simulated, and on a real GPU."""
+"""Tests that each wrong renderer is caught and its corrected twin passes, in simulation and on a real GPU."""
 
 import re
 
@@ -99,7 +99,7 @@ def test_the_wrong_renderer_is_caught_and_its_twin_passes(wrong, twin, report, v
 
 
 def stale_frames(renderer):
-    """Out of five, after one that loads kernels and grows the memory pool, either of which may synchronise."""
+    """Count stale frames out of five, after a warm-up frame: loading kernels or growing the pool may synchronise."""
     device = wp.get_device("cuda:0")
     with ovrtx_doubles() as doubles, wp.ScopedStream(non_blocking_stream(device), sync_exit=True):
         rig = g.Rig(doubles, device)

@@ -1,1 +1,1 @@
-"""Watches a program on its real GPUs, and feeds what it does to the same ordering code as the simulation."""
+"""Watches a program on real GPUs, and checks its work with the same ordering code that the simulation uses."""

@@ -1,4 +1,4 @@
-"""``checked_gpus``: the public face of the checker, and the two ways in which a whole program is watched."""
+"""Implements ``checked_gpus``, and the contexts that watch a whole program on real or on simulated GPUs."""
 
 from __future__ import annotations
 
@@ -42,17 +42,18 @@ _PROFILERS = {
 
 @contextlib.contextmanager
 def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
-    """Watch the work that the block does on the real GPUs, and raise at its end if any of it was at fault.
+    """Watch the work that the block does on the real GPUs, and raise at its end if there were any findings.
 
     It sees Warp, torch, ovstage and ovrtx, and with CUPTI any other library. It adds no waits. It yields a dictionary,
     which it fills on exit with the report that ``ovrtx-device check --json`` writes. A possible race is only printed.
 
     Args:
-        accept: Known findings to let pass, each named by one of its lines: ``"viewer.py:120"``, or words in that line.
+        accept: Known findings to ignore, each named by one of its lines: ``"viewer.py:120"``, or words in that line.
 
     Raises:
-        SimulationError: Work was on the wrong device, out of order, or on memory that was gone. It is the first
-            finding, with the others as notes. If the block raises, they all become notes on its exception.
+        SimulationError: Work was on the wrong device, out of order, or on memory that was no longer valid. The
+            error is the first finding, with the others as notes. If the block raises, all findings become notes on
+            its exception.
         RuntimeError: There is no GPU, a simulation or another such block is running, or the checker itself failed.
 
     Example:
@@ -87,7 +88,7 @@ def checked_gpus(*, accept: Iterable[str] = ()) -> Iterator[dict[str, Any]]:
 
 
 def why_there_is_no_gpu() -> str | None:
-    """Asks in a child process, so that the program can still choose its GPUs before CUDA starts in this one."""
+    """Return why there is no GPU, or ``None``. A child process asks CUDA, so the program can still choose its GPUs."""
     listing = survey(["cuda"])["cuda"]
     if listing.entries:
         return None
@@ -96,7 +97,7 @@ def why_there_is_no_gpu() -> str | None:
 
 @contextlib.contextmanager
 def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = False) -> Iterator[None]:
-    """Tell ``report`` of all that happens on the real GPUs. A finding raises nothing."""
+    """Watch the work on the real GPUs, and collect the findings in ``report`` instead of raising them."""
     if running_watcher() is not None:
         raise RuntimeError("A check is running already, and sees this block too. Checks do not nest.")
     watcher = GpuWatcher(report, cuda or Cuda())
@@ -129,12 +130,12 @@ def watching(report: Report, cuda: Cuda | None = None, *, serves_a_run: bool = F
 
 @contextlib.contextmanager
 def _part_of_a_run(report: Report, watcher: Any) -> Iterator[None]:
-    """Tell ``report``, and not the run's own, what the watcher of a checked run finds in this block."""
+    """Inside a checked run, send the findings of this block to ``report`` instead of to the run's report."""
     watcher.catch_up()
     tracker, whole = watcher.tracker, watcher.report
     watched, not_seen, left_open = whole.watched.copy(), whole.not_seen.copy(), set(tracker.left_open)
     with Patches() as patches:
-        patches.replace(tracker.findings, "listener", lambda _: report.hear)
+        patches.replace(tracker.findings, "listener", lambda _: report.add_finding)
         try:
             yield
             watcher.tell(tracker.report_left_open, left_open)
@@ -145,9 +146,9 @@ def _part_of_a_run(report: Report, watcher: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def simulating(report: Report, count: int) -> Iterator[None]:
-    """Tell ``report`` of all that happens on ``count`` simulated GPUs, with the ovrtx double in place.
+    """Run the block on ``count`` simulated GPUs with the ovrtx double, and collect the findings in ``report``.
 
-    The GPUs appear when the program starts Warp, so that its own settings come first.
+    The GPUs are created when the program initializes Warp, so that the program can configure Warp first.
     """
     from ovrtx_device.testing._checker.warp_hooks import when_warp_starts
     from ovrtx_device.testing._simulation.warp_patches import teach_torch
@@ -155,7 +156,7 @@ def simulating(report: Report, count: int) -> Iterator[None]:
     def begin(runtime: object) -> None:
         simulation.enter_context(simulated_gpus(count))
         driver = drivers[-1]
-        driver.tracker.findings.listener, driver.tracker.findings.on_refusal = report.hear, report.hear_refusal
+        driver.tracker.findings.listener, driver.tracker.findings.on_refusal = report.add_finding, report.add_refusal
         driver.serves_a_run = True
 
         def last_checks() -> None:
@@ -175,7 +176,7 @@ def simulating(report: Report, count: int) -> Iterator[None]:
 
 
 def _listen_to_driver(patches: Patches, watcher: GpuWatcher) -> None:
-    """CUPTI serves one tool at a time, so a profiler that the program starts gets it for the rest of the check."""
+    """Subscribe to CUPTI. It allows one subscriber, so unsubscribe for good if the program starts a profiler."""
     subscription = patches.enter_context(contextlib.ExitStack())
     try:
         subscription.enter_context(listening(watcher))
@@ -183,7 +184,7 @@ def _listen_to_driver(patches: Patches, watcher: GpuWatcher) -> None:
         watcher.driver.fall_back(str(why))
         return
 
-    def giving_way(start: Callable[..., Any]) -> Callable[..., Any]:
+    def unsubscribing_first(start: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(start)
         def started(*args: Any, **kwargs: Any) -> Any:
             subscription.close()
@@ -193,7 +194,7 @@ def _listen_to_driver(patches: Patches, watcher: GpuWatcher) -> None:
         return started
 
     for module, name in _PROFILERS.items():
-        patches.callback(when_imported(module, functools.partial(patches.replace, name=name, wrap=giving_way)))
+        patches.callback(when_imported(module, functools.partial(patches.replace, name=name, wrap=unsubscribing_first)))
 
 
 def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
@@ -203,7 +204,7 @@ def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
     report, simulation = watcher.report, running_tracker()
 
     def current_watcher() -> GpuWatcher | None:
-        """A simulation inside the check has GPUs of its own, and checks them itself."""
+        """Return ``None`` once the check has stopped, or inside a nested simulation, which checks its own GPUs."""
         return watcher if report.is_watching and running_tracker() is simulation else None
 
     def on_torch(torch: ModuleType) -> None:
@@ -222,7 +223,7 @@ def _hook_libraries(patches: Patches, watcher: GpuWatcher) -> None:
 
     _note_untested_version(report, wp)
     watch_warp(patches, watcher)
-    watch_ovrtx(patches, ovrtx_double, current_watcher)  # ovrtx_doubles() puts it in place with no import
+    watch_ovrtx(patches, ovrtx_double, current_watcher)  # ovrtx_doubles() installs it with no import
     for name, hook in (("torch", on_torch), ("ovstage", on_ovstage), ("ovrtx", on_ovrtx)):
         patches.callback(when_imported(name, functools.partial(watcher.tell, hook)))
 

@@ -1,4 +1,4 @@
-"""A CUDA graph: what its work touches, noted during the capture and checked again at each replay."""
+"""Records the memory that a CUDA graph's work accesses during capture, and checks it again at each replay."""
 
 from __future__ import annotations
 
@@ -21,18 +21,18 @@ _Work = dict[object, tuple[Use, Buffer]]
 
 
 class _EventNode(NamedTuple):
-    """A record or a wait that reaches outside the graph."""
+    """An event record or wait that orders the graph against work outside it."""
 
     event: Event
     records: bool
 
 
 class Graph:
-    """Races between its branches are found once, as it is captured. A replay is then one operation on its stream."""
+    """A CUDA graph. Races between its branches are found during capture, and a replay counts as work on one stream."""
 
     def __init__(self, gpus: int, findings: Findings) -> None:
         self.moving_copy: list[Use] = []
-        """The end of a copy that is pointed at another buffer before each replay."""
+        """The source or destination of a copy node that is pointed at another buffer before each replay."""
         self.built_nodes: dict[int, Graph | list[tuple[Use, Buffer]]] = {}
         """The child graphs and kernels that were added one by one, by handle. They count as running in that order."""
         self._checks_lifetimes = True
@@ -45,7 +45,7 @@ class Graph:
         self._last_replay = Event(0)
 
     def note_who_captures(self, frame: FrameType | None) -> None:
-        """``torch.compile`` frees the tensors of its graphs and keeps their memory, which it looks after itself."""
+        """Skip lifetime checks if ``torch.compile`` is capturing: it frees a graph's tensors but keeps their memory."""
         modules = (each.f_globals.get("__name__") for each, _ in traceback.walk_stack(frame)) if frame else ()
         self._checks_lifetimes = "torch._inductor.cudagraph_trees" not in modules
 
@@ -55,7 +55,7 @@ class Graph:
         return other
 
     def holder_of(self, node: int) -> Graph | None:
-        """This graph or the one inside it to which a node was added."""
+        """Return the graph that contains ``node``, which is this graph or one of its descendants."""
         children = (child.holder_of(node) for child in self.built_nodes.values() if isinstance(child, Graph))
         return self if node in self.built_nodes else next(filter(None, children), None)
 
@@ -92,7 +92,7 @@ class Graph:
         self._replayed = [RepeatedUses([*node.values()]) if isinstance(node, dict) else node for node in self._nodes]
 
     def replay(self, tracker: Tracker, stream: Stream, site: Site, graph_owned: weakref.WeakSet[Buffer]) -> None:
-        """``graph_owned`` holds what was allocated during a capture, which outlives the arrays that refer to it."""
+        """``graph_owned`` holds the buffers allocated during a capture, which outlive the arrays that refer to them."""
         ordering = tracker.ordering
         ordering.wait(stream, self._last_replay)  # CUDA never runs one graph twice at once
         for node in self._replayed:

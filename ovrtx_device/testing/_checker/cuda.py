@@ -1,4 +1,4 @@
-"""The few questions that the checker asks the CUDA driver. None of them waits, or changes anything."""
+"""Queries the CUDA driver about contexts, allocations and streams. No query blocks or changes any state."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Allocation(NamedTuple):
     gpu: int | None
     """``None`` for pinned and managed memory, which every GPU may use."""
     serial: int
-    """Never given to another allocation, unlike the address."""
+    """The driver's buffer id. Unlike the address, it is never reused."""
 
 
 class StreamFacts(NamedTuple):
@@ -29,12 +29,12 @@ class StreamFacts(NamedTuple):
 
 
 def facts_from(gpu: int, flags: int) -> StreamFacts | None:
-    """Negative ``flags`` say that they are not known."""
+    """Return ``None`` if ``flags`` is negative, which means that they are unknown."""
     return None if flags < 0 else StreamFacts(gpu, not flags & _NON_BLOCKING)
 
 
 class Cuda:
-    """Use it from one thread at a time."""
+    """The checker's queries of the CUDA driver. Use an instance from one thread at a time."""
 
     def __init__(self) -> None:
         self._answers = (ctypes.c_uint64 * len(_ATTRIBUTES))()
@@ -46,7 +46,7 @@ class Cuda:
         return Cupti()
 
     def current_gpu(self) -> int:
-        """The GPU of this thread's context. With none, it is 0, which CUDA's runtime would bind."""
+        """Return the GPU of this thread's context. With no context, return 0, which the CUDA runtime would bind."""
         gpu = ctypes.c_int()
         return 0 if load_driver().cuCtxGetDevice(ctypes.byref(gpu)) else gpu.value
 
@@ -60,7 +60,7 @@ class Cuda:
         )
 
     def stream_facts(self, handle: int) -> StreamFacts | None:
-        """``None`` for a stream that is capturing, because asking about it would end the capture with an error."""
+        """``None`` for a stream that is capturing, because querying it would end the capture with an error."""
         stream, capturing, flags, context = ctypes.c_void_p(handle), ctypes.c_int(), ctypes.c_uint(), ctypes.c_void_p()
         if load_driver().cuStreamIsCapturing(stream, ctypes.byref(capturing)) or capturing.value:
             return None

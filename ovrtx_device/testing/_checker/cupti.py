@@ -1,4 +1,4 @@
-"""Subscribing to the CUDA driver's calls through CUPTI, and naming the library that made one."""
+"""Subscribes to the CUDA driver's calls through CUPTI, and identifies the library that made each call."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _LIBRARIES = {
 
 
 class CannotListen(Exception):
-    """Its text completes "The CUDA driver was not watched, because ..."."""
+    """Raised if the driver cannot be watched. The message completes "The CUDA driver was not watched, because ..."."""
 
 
 class Cupti:

@@ -1,4 +1,4 @@
-"""What each call of the CUDA driver means for the order of work. This is how any library without a hook is seen."""
+"""Translates CUDA driver calls into accesses and waits. This is how the checker sees libraries that have no hooks."""
 
 from __future__ import annotations
 
@@ -30,19 +30,19 @@ from ovrtx_device.testing._ordering.clocks import Event, Stream, joined
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
 _DESCRIBED_BY_HOOKS = ("ovstage", "ovrtx")
-"""The hooks say what these promise. Their own calls are left out: a wait that they happen to make is no fence."""
+"""Hooks model what these libraries promise. Their driver calls are ignored, since an incidental wait is no fence."""
 _ORDER_THEIR_OWN_WORK = ("JAX", "NCCL")
-"""A program has no say in how these order two of their own accesses, and they use means that the driver hides."""
+"""These libraries order their own accesses by means that the driver does not show and a program cannot control."""
 _EXTERNAL = 1  # CU_EVENT_RECORD_EXTERNAL
 _LAUNCH = "kernel _ _ _ _ stream parameters"
-_KERNEL_NODE = "(kernel _ _ _ _ parameters extra source)"  # a node may name its kernel in either place
+_KERNEL_NODE = "(kernel _ _ _ _ parameters extra source)"  # a node may give its kernel in `kernel` or in `source`
 _ANY_NODE = "(flags _ kernel _ _ _ _ parameters extra source)"  # its type, and then a union
 _KERNEL, _CHILD_GRAPH, _EMPTY = 0, 4, 5  # of CUgraphNodeType
 
 
 class _Meaning(NamedTuple):
     names: str
-    """A pattern, without ``cu``, the version and the suffix for per-thread streams."""
+    """A pattern for the function names, without ``cu``, the version and the suffix for per-thread streams."""
     words: str
     """The field that each 8-byte word of its parameters holds. Brackets stand for a pointer to more words."""
     method: str
@@ -100,11 +100,11 @@ _MEANINGS = (
 
 @contextlib.contextmanager
 def listening(watcher: GpuWatcher) -> Iterator[None]:
-    """Tell ``watcher`` of the driver's calls. Raises ``CannotListen``."""
+    """Pass the driver's calls to ``watcher`` during the block. Raises ``CannotListen``."""
     cupti = watcher.cuda.cupti()
     try:
         queue = driver_queue()
-    except Exception as error:  # which is all that Warp says of a failed build
+    except Exception as error:  # Warp raises a plain Exception when a build fails
         raise CannotListen(f"this Warp could not build the callback ({error})") from None
     calls = _DriverCalls(watcher, cupti.names())
     queue.open(cupti.driver, calls.layouts, watcher.catch_up)
@@ -114,7 +114,7 @@ def listening(watcher: GpuWatcher) -> Iterator[None]:
             try:
                 yield
             finally:
-                with watcher.guarded():  # which notes the last calls
+                with watcher.guarded():  # entering it processes the last queued calls
                     watcher.driver.disconnect()
     finally:
         queue.close()
@@ -159,9 +159,9 @@ class _DriverCalls:
 
     def _note(self, call: Call) -> None:
         if (method := self._methods[call.number]) in self._may_join_the_backlog:
-            self._watcher.file_backlog(unless_on=self._stream(call))
+            self._watcher.flush_backlog(unless_on=self._stream(call))
         elif method not in self._handle_the_backlog_themselves:
-            self._watcher.file_backlog()
+            self._watcher.flush_backlog()
         method(call)
 
     # Streams and events
@@ -190,7 +190,7 @@ class _DriverCalls:
         self._watcher.wait(self._stream(call), self._watcher.event(call.event))
 
     def _wait_for_a_value(self, call: Call) -> None:
-        """Any work that is queued may be the one that writes the value."""
+        """Any queued work may write the value, so treat this as a wait for all work on the GPU."""
         self._not_understood(call)
         self._watcher.wait(self._stream(call), Event(call.gpu, self._ordering.queued_on_gpu(call.gpu)))
 
@@ -204,7 +204,7 @@ class _DriverCalls:
         self._watcher.finish(call.gpu)
 
     def _found_finished(self, call: Call) -> None:
-        """torch polls for itself before it reuses memory, and in NCCL's watchdog. That is no wait of the program's."""
+        """Count a successful query as a host wait, unless torch made it for its allocator or for NCCL's watchdog."""
         caller, tracker = _caller_of(call), self._watcher.tracker
         if call.muted or caller == "torch's allocator" or (caller == "torch" and _frame_of(call) is None):
             finished = self._ordering.work_behind(self._stream_or_event(call))
@@ -213,7 +213,7 @@ class _DriverCalls:
             self._finish(call)
 
     def _host_function_queued(self, call: Call) -> None:
-        """It is heard twice: first with a name for the function, and then with the library that called."""
+        """Each call is queued twice: first with an id for the host function, and then with the calling library."""
         if call.other:
             self._host_functions[call.other] = Event(call.gpu, self._ordering.ahead_of(self._stream(call)))
             self._being_queued[call.thread] = call.other
@@ -227,16 +227,16 @@ class _DriverCalls:
     # Work
 
     def _memory_freed(self, call: Call) -> None:
-        """If a tensor's memory went back to the driver, its address may by now be another allocation's."""
+        """Flush the backlog without freed tensors: once torch frees memory, its address may be another allocation's."""
         if _caller_of(call) in ("torch", "torch's allocator"):
-            self._watcher.file_backlog(with_freed=False)
+            self._watcher.flush_backlog(with_freed=False)
 
     def _launch(self, call: Call) -> None:
         self._watcher.report.watched[f"{_caller_of(call)} kernels"] += 1
         self._watcher.located_work(self._stream(call), self._arguments_of(call), _site_of(call))
 
     def _arguments_of(self, call: Call) -> list[tuple[Use, Buffer]]:
-        """The driver does not tell how far a kernel reaches from an address, nor whether it reads or writes there."""
+        """The driver does not report how many bytes a kernel accesses at an address, nor whether it writes them."""
         caller, uses = _caller_of(call), []
         if call.address_count < 0:
             self._watcher.report.not_seen[f"the arguments of some of {caller}'s kernels"] += 1
@@ -247,7 +247,7 @@ class _DriverCalls:
         return self._locate(call, uses)
 
     def _locate(self, call: Call, uses: list[Use]) -> list[tuple[Use, Buffer]]:
-        """Unlike ``Tracker.locate`` it judges no bounds, and passes over freed memory that may not be used at all."""
+        """Like ``Tracker.locate``, but check no devices or bounds, and skip freed memory that may be unused."""
         located = []
         for use in uses:
             if use.view.is_empty or (buffer := self._watcher.buffers.find(use.view.address)) is None:
@@ -308,7 +308,7 @@ class _DriverCalls:
         graph = self._watcher.graphs.get(call.graph)
         if holder := graph and graph.holder_of(call.node):
             holder.built_nodes[call.node] = self._node_of(call)
-        else:  # the node was captured, and which of the graph's work it stood for is not known
+        else:  # the node came from a capture, so its accesses are unknown; stop tracking the graph
             self._graph_destroyed(call)
 
     def _node_of(self, call: Call) -> Graph | list[tuple[Use, Buffer]]:
@@ -346,7 +346,7 @@ def _use(caller: str, what: str, address: int, size: int, **how: bool) -> Use:
 
 
 def _frame_of(call: Call) -> FrameType | None:
-    """Where the calling thread is now. The main thread is still on the line of the call, and others are near it."""
+    """Return the calling thread's current frame. The main thread is still on the call's line; others are near it."""
     return sys._getframe() if call.thread == threading.get_ident() else sys._current_frames().get(call.thread)
 
 

@@ -1,4 +1,4 @@
-"""Whether a check hears the CUDA driver, and how the driver's calls take their turn among the hooks' own reports."""
+"""Feeds queued CUDA driver calls to the watcher in order with the hooks' reports, or falls back to hooks alone."""
 
 from __future__ import annotations
 
@@ -11,17 +11,20 @@ from ovrtx_device.testing._checker.report import Report
 
 
 class DriverFeed:
-    """Its queue is read under the watcher's lock. Muting needs no lock, and does nothing without CUPTI."""
+    """A check's link to the driver queue, which is read under the watcher's lock.
+
+    Muting needs no lock, and does nothing without CUPTI.
+    """
 
     def __init__(self, report: Report) -> None:
         self._report = report
         self.queue: DriverQueue | None = None
-        """The driver's calls, while they can be heard."""
+        """The queue of driver calls, or ``None`` while the driver is not being watched."""
         self.mute: Callable[[int], int] = lambda bits: 0
         self.unmute: Callable[[int], object] = lambda before: None
-        """A hook mutes its thread for a call that it describes itself, and gives ``unmute`` what ``mute`` returned."""
+        """A hook mutes its thread during a call that it records itself, then passes ``mute``'s result to ``unmute``."""
         self.reading_thread: int | None = None
-        """The thread that is noting the queued calls right now, if any."""
+        """The thread that is processing the queued calls right now, if any."""
         self._note_call: Callable[[Call], None] = lambda call: None
         self._fallbacks: list[Callable[[], object]] = []
 
@@ -32,14 +35,14 @@ class DriverFeed:
         self.queue = None
 
     def add_fallback(self, install: Callable[[], object]) -> None:
-        """Call ``install`` now if the driver cannot be heard, and otherwise in ``fall_back``."""
+        """Call ``install`` now if the driver is not being watched, and otherwise in ``fall_back``."""
         if self.queue is None:
             install()
         else:
             self._fallbacks.append(install)
 
     def fall_back(self, why: str) -> None:
-        """Go on with the hooks alone, and have the summary say why."""
+        """Continue with the hooks alone, and put the reason in the summary."""
         self._report.note_without_driver(why)
         while self._fallbacks:
             self._fallbacks.pop()()

@@ -1,11 +1,11 @@
 // The CUPTI callback. It copies each call of the CUDA driver into a queue, which driver_queue.py reads.
 //
-// It never takes Python's lock, or any other: the library that made the call may hold a lock that a Python thread is
+// It never takes the GIL, or any other lock: the library that made the call may hold a lock that a Python thread is
 // waiting for. Warp's Clang compiles it with no system headers, so it reaches other code through `Functions`.
 
 typedef unsigned long long word;
 
-// The declarations from here to `Queue` have twins in driver_queue.py.
+// The declarations from here to `Queue` are mirrored in driver_queue.py.
 enum Field { STREAM, EVENT, GRAPH, NODE, OTHER, TARGET, SOURCE, SIZE, FLAGS, KERNEL, PARAMETERS, EXTRA, FIELD_COUNT };
 enum Kind { ORDER, WORK, HOST_FUNCTION, CAPTURE };
 enum Muted { IN_OPERATOR = 1, WHOLLY = 2 };
@@ -19,7 +19,7 @@ struct Layout {
 struct Call {
     Call* earlier;
     word number, thread, muted;
-    int result, gpu, stream_flags, address_count;  // the last two are -1 if the driver does not tell
+    int result, gpu, stream_flags, address_count;  // the last two are -1 if the driver does not report them
     word fields[FIELD_COUNT];
     void* stack[16];
     char kernel_name[96];
@@ -66,7 +66,7 @@ struct Callback {
     const char* kernel_name;
     void* context;
     unsigned context_id;
-    Call** kept;  // from a call's entry to its exit
+    Call** kept;  // CUPTI preserves this from a call's entry to its exit
 };
 
 static const word MOST_CALLS = 250000, SOME_CALLS = 256, MANY_CALLS = 4096, PER_THREAD_STREAM = 2;
@@ -132,7 +132,7 @@ static void copy_fields(Call* call, const word* parameters) {
     word& stream = call->fields[STREAM];
     if (!stream && layout.is_per_thread) stream = PER_THREAD_STREAM;
     queue.call.cuCtxGetDevice(&call->gpu);
-    // The stream may be gone by the time that the call is read. Asking for its flags would spoil a capture.
+    // The stream may be gone when the call is read, so query its flags now, unless that would invalidate a capture.
     int is_capturing = 0;
     if (stream >= PER_THREAD_STREAM && (queue.call.cuStreamIsCapturing(stream, &is_capturing) || is_capturing ||
                                         queue.call.cuStreamGetFlags(stream, &call->stream_flags)))
@@ -150,7 +150,7 @@ static void copy_addresses(Call* call, const void* bytes, word size) {
 
 // Keeps each word of a kernel's arguments that could be an address.
 static void copy_arguments(Call* call) {
-    if ((int)call->fields[FLAGS]) return;  // it is a graph's node, and no kernel
+    if ((int)call->fields[FLAGS]) return;  // a graph node that is not a kernel node
     word kernel = call->fields[KERNEL] ? call->fields[KERNEL] : call->fields[SOURCE], offset, size = 0, index = 0;
     if (auto arguments = (const void* const*)call->fields[PARAMETERS]) {
         auto describe = queue.call.cuFuncGetParamInfo;
@@ -170,8 +170,8 @@ static void copy_arguments(Call* call) {
 
 static void host_function_reached(void* call) { publish((Call*)call, false); }
 
-// JAX learns that work is over when a host function of its own runs. Ours runs just before that one, and tells us.
-// That may be before the call has returned, so an entry of its own says at once that it is queued.
+// JAX waits for work by queueing a host function. Queue ours just before it, to record that the work has finished.
+// Ours may run before JAX's call returns, so first publish a separate entry which says that it is queued.
 static void precede_host_function(word number, const word* parameters) {
     Call *queued = new_call(number, 0), *reached = new_call(0, 0);
     if (queued && reached) {
@@ -229,7 +229,7 @@ extern "C" Call* take_calls() {
     return __atomic_exchange_n(&queue.latest, nullptr, __ATOMIC_SEQ_CST);
 }
 
-// Adds to this thread's `Muted` bits, and returns those that it had, for `unmute`.
+// Adds to this thread's `Muted` bits, and returns the previous bits, for `unmute`.
 extern "C" word mute(word bits) {
     word before = queue.call.PyThread_tss_get(queue.muted_key);
     queue.call.PyThread_tss_set(queue.muted_key, before | bits);

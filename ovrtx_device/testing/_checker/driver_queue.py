@@ -1,4 +1,4 @@
-"""The Python end of the queue that ``driver_queue.cpp`` fills with the CUDA driver's calls."""
+"""Compiles ``driver_queue.cpp``, and reads the queue that it fills with the CUDA driver's calls."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from unittest import mock
 from warp._src import build, context
 
 IN_OPERATOR, WHOLLY = 1, 2
-"""How a thread is muted. In a torch operator only its work is left out, since a hook describes that better."""
+"""Bits that mute a thread. ``IN_OPERATOR`` omits only GPU work, which the torch hook describes more exactly."""
 INSIDE_A_STRUCT = 1 << 63
-"""Marks an address that was found in a larger argument of a kernel, and may be a leftover in an unused field."""
+"""Marks an address that was found inside a larger kernel argument, and may be a stale value in an unused field."""
 HOST_FUNCTION_REACHED = 0
-"""The number of the one entry that is no call."""
+"""The number of the only entry that is not a driver call. It says that a stream has reached a host function."""
 
 FIELDS = "stream event graph node other target source size flags kernel parameters extra".split()  # noqa: SIM905
 _FROM_LIBC = ("calloc", "free", "backtrace")
@@ -43,7 +43,7 @@ class Kind(enum.IntEnum):
     WORK = 1
     HOST_FUNCTION = 2
     CAPTURE = 3
-    """It is queued even if it fails, since a capture that fails is over too."""
+    """The call is queued even if it fails, since a failed capture has ended too."""
 
 
 class Layout(ctypes.Structure):
@@ -77,7 +77,7 @@ class _Queue(ctypes.Structure):
 
 
 class DriverQueue:
-    """A process has one, and never unloads its code: a callback may still be running, or a host function queued."""
+    """The process's only queue. Its code is never unloaded, since a callback or a host function may still run."""
 
     def __init__(self) -> None:
         find, libc = _compile(), ctypes.CDLL(None)
@@ -106,16 +106,16 @@ class DriverQueue:
         self.shared.lost, self.shared.is_open = 0, 1
 
     def close(self) -> None:
-        """Call it with no lock held that ``read`` takes."""
+        """Stop queueing calls. The caller must not hold any lock that ``read`` takes."""
         self.shared.is_open, self._read = 0, lambda: None
-        while self.shared.helper_is_running:  # it must not ask for Python's lock while Python shuts down
+        while self.shared.helper_is_running:  # that thread must not take the GIL while Python shuts down
             time.sleep(0.001)
 
     def read(self) -> None:
         self._read()
 
     def take(self) -> list[Call]:
-        """The calls that have returned since the last time, in that order."""
+        """Remove and return the queued calls, in the order in which they returned."""
         calls, address = [], self._take()
         while address:
             calls.append(Call.from_buffer_copy(Call.from_address(address)))
@@ -135,10 +135,13 @@ driver_queue = functools.cache(DriverQueue)
 
 
 def _compile() -> Callable[[bytes], int]:
-    """Use Warp's Clang without starting Warp, which would start CUDA. Returns what finds a function's address."""
+    """Compile the callback, and return a function that looks up the address of a symbol in it.
+
+    This uses Warp's Clang without initializing Warp, which would initialize CUDA.
+    """
     folder, module = Path(build.warp_home, "bin"), b"ovrtx_device_driver_queue"
     llvm = ctypes.CDLL(str(folder / "warp-clang.so"))
-    if context.runtime is None and hasattr(llvm, "wp_llvm_set_cpu_block_runtime"):  # or else it loads nothing
+    if context.runtime is None and hasattr(llvm, "wp_llvm_set_cpu_block_runtime"):  # needed to load any module
         get_api = ctypes.CFUNCTYPE(ctypes.c_void_p)(("wp_cpu_block_runtime_get_api", ctypes.CDLL(f"{folder}/warp.so")))
         llvm.wp_llvm_set_cpu_block_runtime(ctypes.c_void_p(get_api()))
     with (

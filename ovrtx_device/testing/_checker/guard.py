@@ -1,4 +1,4 @@
-"""The lock round the checker's bookkeeping."""
+"""The lock that protects the checker's bookkeeping."""
 
 from __future__ import annotations
 
@@ -12,18 +12,18 @@ from ovrtx_device.testing._checker.report import Report
 
 
 class Guard:
-    """Lets one thread at a time do bookkeeping, and keeps an exception in it away from the program.
+    """Lets one thread at a time do bookkeeping. An exception inside it stops the check, and does not reach the program.
 
-    The garbage collector is held off meanwhile, because a finalizer that frees an array would report in the middle.
+    The garbage collector is disabled meanwhile, because a finalizer that frees an array would re-enter the bookkeeping.
     """
 
     def __init__(self, report: Report, begin: Callable[[], object]) -> None:
-        """``begin`` runs first, unless the thread is in the middle of bookkeeping already."""
+        """``begin`` is called on entry, unless the thread already holds the lock."""
         self._report, self._begin, self._lock = report, begin, threading.RLock()
         self._collecting: list[bool] = []
 
     def beginning_with(self, begin: Callable[[], object]) -> Guard:
-        """Another way into the same lock."""
+        """Return a guard that shares this lock, but calls a different ``begin``."""
         other = copy.copy(self)
         other._begin = begin
         return other

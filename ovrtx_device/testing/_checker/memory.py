@@ -1,4 +1,4 @@
-"""Which allocation a real address belongs to. Real addresses are reused, also by libraries that nobody watches."""
+"""Maps real addresses to allocations. Addresses are reused, also by libraries that the checker does not watch."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from ovrtx_device.testing._ordering.accesses import Buffer, BufferIndex
 from ovrtx_device.testing._ordering.sites import user_site
 
 _REMEMBERED = 1024
-"""How many buffers are kept after their end, so that a late use of one is recognised."""
+"""How many buffers are remembered after they are freed or released, so that a late use is recognised."""
 
 
 class RealBuffers(BufferIndex):
-    """The allocations that were seen being made. The driver is asked about any other address."""
+    """The allocations that the checker saw being made. Any other address is looked up in the driver."""
 
     def __init__(self, cuda: Cuda) -> None:
         super().__init__()
@@ -39,12 +39,12 @@ class RealBuffers(BufferIndex):
         if buffer is not None and buffer.ended:
             allocation = self._cuda.allocation_at(address)
             if allocation is not None and allocation.serial != self._serials.get(buffer):
-                self.remove(buffer)  # someone has allocated there since
+                self.remove(buffer)  # the address belongs to a newer allocation
                 buffer = None
         return buffer or self.whole_allocation(address)
 
     def find_seen(self, address: int) -> Buffer | None:
-        """A live buffer that was seen being made. This does not ask the driver, so it is quick on host memory."""
+        """Return the live indexed buffer at ``address``. This skips the driver, so it is fast on host memory."""
         buffer = super().find(address)
         return None if buffer is None or buffer.ended else buffer
 

@@ -1,4 +1,4 @@
-"""What a check has found, watched and missed in one process. ``summary`` puts that of several into words."""
+"""Records what a check has found, watched and missed in one process. ``summary`` merges and formats these records."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _UNSEEN_LIBRARIES = {
     "ovphysx": "ovphysx",
     "omni.physx": "PhysX",
 }
-"""What only the driver shows."""
+"""Libraries whose work is visible only through the CUDA driver, by module name."""
 
 
 def texts_to_accept(texts: Iterable[str] | str, files: Iterable[str | Path] = ()) -> list[str]:
@@ -53,7 +53,7 @@ def accepting_text(texts: Iterable[str], lines: list[str]) -> str | None:
 
 
 class Report:
-    """A finding is accepted if each time that it happens, one of its lines has one of the texts in ``accept``."""
+    """One process's results. A finding is accepted if at every occurrence one of its lines matches ``accept``."""
 
     def __init__(self, accept: Iterable[str] | str = (), *, simulated: int | None = None) -> None:
         self.accept, self.simulated = texts_to_accept(accept), simulated
@@ -63,22 +63,22 @@ class Report:
         self.fault: str | None = None
         """Why the checking stopped before the program did."""
         self.without_driver: str | None = None
-        """Why the CUDA driver's calls were not heard, for all of the check or a part."""
+        """Why the CUDA driver's calls were not watched, for all or part of the check."""
         self.on_change: Callable[[], None] = lambda: None
-        """Called when there is something new to tell."""
+        """Called when there is a new finding, warning or fault to report."""
         self.last_checks: Callable[[], None] = lambda: None
-        """Looks for what shows only at the end, and completes the counts. It never blocks."""
+        """Runs the checks that are possible only at the end, and completes the counts. It never blocks."""
         self._warnings: dict[str, None] = {}
         self._verdicts: dict[Finding, tuple[Finding, str | None]] = {}  # the fault to show, and what accepts it
         self._recent: dict[Finding, Finding] = {}
 
     @property
     def findings(self) -> list[Finding]:
-        """Those that fail the check: they are certain, and were not accepted."""
+        """The findings that fail the check: they are certain, and were not accepted."""
         failing = ((shown, each) for each, (shown, text) in self._verdicts.items() if text is None)
         return [_counted_as(shown, finding) for shown, finding in failing if finding.kind != POSSIBLE_RACE]
 
-    def hear(self, finding: Finding) -> None:
+    def add_finding(self, finding: Finding) -> None:
         if not self.is_watching:
             return
         fault = finding.latest or finding
@@ -90,7 +90,7 @@ class Report:
             self._verdicts[finding] = (fault, text)
             self.on_change()
 
-    def hear_refusal(self, text: str, is_unmodelled: bool) -> None:
+    def add_refusal(self, text: str, is_unmodelled: bool) -> None:
         if not is_unmodelled:
             self.warn(text)
             return
@@ -99,7 +99,7 @@ class Report:
             self.on_change()
 
     def take_recent(self) -> list[Finding]:
-        """The findings that have happened since the last call, each as it then showed."""
+        """Return the findings that have occurred since the last call, each as its first occurrence since then."""
         recent, self._recent = self._recent, {}
         return list(recent.values())
 
@@ -113,14 +113,14 @@ class Report:
         self.warn(f"The CUDA driver was not watched, because {why}.")
 
     def forget(self) -> None:
-        """For a forked child, whose parent reports all that has happened so far."""
+        """Clear the results in a forked child, since its parent reports everything from before the fork."""
         for finding in self._verdicts:
             finding.count = 0
         for known in (self.watched, self.not_seen, self._verdicts, self._recent):
             known.clear()
 
     def give_up(self, error: BaseException) -> None:
-        """Stop checking. Going on without one wait would give false alarms."""
+        """Stop checking after an internal error. Continuing could miss a wait, which would give false alarms."""
         if not self.is_watching:
             return
         self.is_watching = False
@@ -128,13 +128,13 @@ class Report:
         loaded = (f"{name} {getattr(sys.modules[name], '__version__', '?')}" for name in _loaded("warp", "torch"))
         self.fault = (
             f"The checker failed, and checked nothing from then on: {type(error).__name__}: {error}{where}. "
-            f"The program was not affected. This is a fault in ovrtx_device, or it does not know one of these "
+            f"The program was not affected. This is a bug in ovrtx_device, or it does not know one of these "
             f"versions: {', '.join(loaded)}."
         )
         self.on_change()
 
     def as_record(self) -> dict[str, Any]:
-        """What ``summary.combined`` takes of each process."""
+        """Return this process's results in the form that ``summary.combined`` takes."""
         hears_driver = not (self.simulated or self.without_driver)
         libraries = [] if hears_driver else [_UNSEEN_LIBRARIES[name] for name in _loaded(*_UNSEEN_LIBRARIES)]
         verdicts = list(self._verdicts.items())

@@ -1,4 +1,4 @@
-"""The JSON report of a check, put together from each process's record, and its summary in words."""
+"""Merges each process's record into the JSON report of a check, and formats its summary."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _UNSEEN_CHILDREN = " that are not Python, or that a shell gives another PYTHONPA
 
 
 def combined(records: list[dict[str, Any]], simulated: int | None, *, sees_children: bool) -> dict[str, Any]:
-    """A record may leave out any field. The same finding in several processes is one."""
+    """Merge records, any field of which may be missing. The same finding in several processes is reported once."""
 
     def joined(field: str) -> list[Any]:
         return list(dict.fromkeys(item for record in records for item in record.get(field, ())))

@@ -1,4 +1,4 @@
-"""Tells the watcher which bytes each of torch's operators reads and writes, which the driver does not know."""
+"""Hooks torch to record which bytes each operator reads and writes, which the CUDA driver does not report."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ def current_stream(gpu: int) -> int:
 
 
 def cuda_stream(stream: Any) -> Any:
-    """Operators get a plain ``torch.Stream``, which does not tell its handle."""
+    """Convert the plain ``torch.Stream`` that operators receive, which does not expose its CUDA handle."""
     return torch.cuda.Stream(
         stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
     )
 
 
 def watch_torch(patches: Patches, watcher: GpuWatcher) -> None:
-    """Operators are described on this thread and on those that start later. On others only the driver sees them."""
+    """Hook operators on this thread and on threads that start later. On others only their driver calls are seen."""
     if not has_cuda():
         return
     hooks = _TorchHooks(watcher)
@@ -74,7 +74,7 @@ def _hooking_its_thread(start: Callable[[Any], None]) -> Callable[[Any], None]:
 
 
 class _HasMemory(dict[type, bool | None]):
-    """``None`` for what is no tensor. False for one such as DTensor, which passes operators on to those inside it."""
+    """By type: ``None`` for a non-tensor; False for a wrapper such as DTensor, which dispatches to inner tensors."""
 
     def __missing__(self, kind: Any) -> bool | None:
         is_tensor = issubclass(kind, torch.Tensor)
@@ -132,18 +132,18 @@ class _TorchHooks:
         return poll
 
     def lending(self, export: Callable[..., Any]) -> Callable[..., Any]:
-        """Another library may be the first to use a tensor, which then no operator has shown."""
+        """Wrap an export to register the tensor, since another library may use it before any torch operator does."""
 
         @functools.wraps(export)
         def lend(t: Any, *args: Any, **kwargs: Any) -> Any:  # wp.from_torch calls it t
             exported = export(t, *args, **kwargs)
             with torch._C.DisableTorchFunction():
-                self._watcher.tell(self._meet, t)
+                self._watcher.tell(self._register_tensor, t)
             return exported
 
         return lend
 
-    def _meet(self, tensor: Any) -> Block | None:
+    def _register_tensor(self, tensor: Any) -> Block | None:
         if not _has_memory[type(tensor)] or (gpu := torch_work.gpu_of(tensor)) < 0 or not tensor.numel():
             return None
         if tensor.layout is not torch.strided:
@@ -155,13 +155,13 @@ class _TorchHooks:
     def _ran(
         self, operator: Operator, args: Any, touches: list[Touch], arguments: int, thread: int, caller: FrameType | None
     ) -> None:
-        """A wait inside an operator, as in ``item()``, comes after its work. So it is noted after that too."""
+        """Record an operator's work, and then any waits that it made, such as the one in ``item()``."""
         watcher = self._watcher
         if touches and not watcher.in_library:
-            with torch._C.DisableTorchFunction():  # a subclass, or a mode of the program's, must not notice us
+            with torch._C.DisableTorchFunction():  # hide these calls from the program's subclasses and modes
                 if operator.name != "record_stream":
                     self._work.note(touches, arguments, caller)
-                elif (block := self._meet(args[0])) is not None:
+                elif (block := self._register_tensor(args[0])) is not None:
                     block.recorded_streams = (*{*block.recorded_streams, self.stream_of(cuda_stream(args[1]))},)
         for note in watcher.in_operator.pop(thread, ()):
             note()

@@ -1,4 +1,4 @@
-"""torch's tensors as buffers. Its allocator cuts them out of larger allocations, and reuses their memory at once."""
+"""Tracks torch tensors as buffers. torch's allocator splits larger allocations, and reuses freed memory at once."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _FEW_BLOCKS = 1024
 
 
 class Block(weakref.ref[Any]):
-    """A reference to a tensor's storage. It is quick to make, and most are never given a buffer."""
+    """A weak reference to a tensor's storage. It is cheap to create, and most blocks never need a ``Buffer``."""
 
     __slots__ = ("address", "buffer", "gpu", "recorded_streams", "site", "size", "stream")
     address: int
@@ -26,11 +26,11 @@ class Block(weakref.ref[Any]):
     stream: Stream
     buffer: Buffer | None
     recorded_streams: tuple[Stream, ...]
-    """The allocator waits for these before it reuses the memory."""
+    """The allocator waits for these streams before it reuses the memory."""
 
     @property
     def is_freed(self) -> bool:
-        """A storage can give up its memory, and live on."""
+        """Whether the storage is gone, or is still alive but has released this memory."""
         return (storage := self()) is None or storage.data_ptr() != self.address
 
 
@@ -47,7 +47,7 @@ class TorchMemory:
         self._blocks: dict[int, Block] = {}  # the latest at each address
         self._without_buffer: dict[int, Block] = {}
         self._indexed: dict[int, _Indexed] = {}
-        self._tidy_at = _FEW_BLOCKS
+        self._prune_at = _FEW_BLOCKS
         self._buffers.index_tensors = self._index
 
     def block_of(self, storage: Any, gpu: int | None, stream: Stream, site: Site) -> Block | None:
@@ -57,10 +57,10 @@ class TorchMemory:
             return block
         if not (storage.resizable() if gpu is not None else self._buffers.whole_allocation(address)):
             return None
-        if len(self._blocks) > self._tidy_at:
+        if len(self._blocks) > self._prune_at:
             self._blocks = {address: block for address, block in self._blocks.items() if block() is not None}
             self._without_buffer = {address: block for address, block in self._blocks.items() if not block.buffer}
-            self._tidy_at = 2 * len(self._blocks) + _FEW_BLOCKS
+            self._prune_at = 2 * len(self._blocks) + _FEW_BLOCKS
         block = self._blocks[address] = self._without_buffer[address] = Block(storage)
         block.address, block.size, block.gpu, block.site, block.stream = address, size, gpu, site, stream
         block.buffer, block.recorded_streams = None, ()
@@ -91,11 +91,11 @@ class TorchMemory:
         tell(self._release, indexed)
 
     def forget(self) -> None:
-        """Drop the references, so that no tensor calls back after the check."""
+        """Drop the weak references, so that freeing a tensor after the check runs no callback."""
         self._indexed.clear()
 
     def _index(self, address: int) -> None:
-        """An address inside a tensor cannot be looked up, so then every live tensor gets its buffer."""
+        """Index the tensor that starts at ``address``. If none does, index all live tensors, as one may contain it."""
         if (block := self._without_buffer.pop(address, None)) is not None and not block.is_freed:
             self.buffer_of(block)
             return
@@ -111,7 +111,7 @@ class TorchMemory:
         del self._indexed[block.address]
         if self._blocks.get(block.address) is block:
             del self._blocks[block.address]
-        # Only a report on a graph's replay names the line, and finding it for every tensor is slow.
+        # Only a report on a graph replay names the line of the free, and finding it for every tensor is slow.
         buffer.ended = ("freed", user_site() if buffer.is_in_a_graph else buffer.site, _KEEP_THE_TENSOR)
         self._buffers.discard(buffer)
         if clocks := [self._watcher.tracker.ordering.queued_on(stream) for stream in block.recorded_streams]:

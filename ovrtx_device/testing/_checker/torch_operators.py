@@ -1,4 +1,4 @@
-"""Puts a function in front of torch's operators, and says what each of them reads and writes.
+"""Intercepts torch's operators, and reads from their schemas which arguments they read and write.
 
 A ``TorchDispatchMode`` would change results: under one, torch picks other algorithms and skips some of its own steps.
 So each operator that does work gets a kernel for the dispatch key ``Fake``, which torch reserves and does not use.
@@ -21,7 +21,7 @@ _NUMBERS = (bool, int, float, complex)
 _NEEDS_NO_HOOK = re.compile(
     r"_?new_\w+|\w+_like|is_(?!nonzero)\w+|sym_\w+|_has_\w+|_?unsafe_(view|split|chunk)\w*|lift"
 )
-"""These touch no contents, or do so through other operators."""
+"""Operators that access no tensor data, or do so only through other operators."""
 
 
 class Parameter(NamedTuple):
@@ -47,10 +47,10 @@ class Operator:
         ]
 
     def call(self, args: Any, kwargs: Any) -> Any:
-        """Run it, with no hook for the operators that it calls in turn.
+        """Run the operator, without hooking the operators that it calls.
 
         A tensor that wraps a Python number, as a constant of ``torch.jit.trace`` does, reaches a hook as that number.
-        Most operators then refuse it, before they do any work.
+        Most operators reject the number before they do any work, so it is wrapped again and the call is retried.
         """
         _exclude(_KEY, True)
         try:
@@ -68,17 +68,20 @@ class Operator:
 
 
 hooks: list[Callable[[Operator, Any, Any], Any]] = []
-"""The last one, if any, runs each operator of the threads that ``hook_this_thread`` was called on."""
+"""The last hook, if any, runs every operator on the threads that have called ``hook_this_thread``."""
 
 
 def hook_this_thread(is_hooked: bool = True) -> None:
-    """It also holds for the backward passes that the thread starts."""
+    """Turn the hook on or off for this thread, and for the backward passes that it starts."""
     torch._C._dispatch_tls_set_dispatch_key_included(_KEY, is_hooked)
 
 
 @functools.cache
 def register_kernels() -> list[Any] | None:
-    """``None`` if the key is taken. They are never removed, since a thread that outlives a check still has the key."""
+    """Register the hook's kernels, or return ``None`` if the dispatch key is already in use.
+
+    The kernels are never removed, since a thread that outlives a check still has the key enabled.
+    """
     if torch._C._dispatch_has_backend_fallback(_KEY):
         return None
     every, aten = (torch._C._dispatch_library("IMPL", name, "", __file__, 0) for name in ("_", "aten"))
@@ -86,7 +89,7 @@ def register_kernels() -> list[Any] | None:
     for name, operator in _operators_that_do_work():
         aten.impl(name, _KEY, functools.partial(_kernel, operator), False)
     hide_from_compiler(_kernel.__code__)
-    # torch.cond and its like are dispatched in Python, which has no way to pass over a key.
+    # torch.cond and its like are dispatched in Python, which has no way to skip a key.
     keys_of = torch._ops.key_extractor
     torch._ops.key_extractor = lambda tensors, mask: keys_of(tensors, mask) - _OUR_KEY
     return [every, aten]
@@ -106,7 +109,7 @@ def _kernel(operator: Operator, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _operators_that_do_work() -> Iterator[tuple[str, Operator]]:
-    """Those that torch builds from others, and its factories, are seen through the operators that they call."""
+    """Yield the operators to hook. Composite operators and factories are seen through the operators that they call."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     for name in torch._C._dispatch_get_all_op_names():
         base, _, overload = name.partition(".")

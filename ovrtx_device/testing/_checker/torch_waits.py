@@ -1,4 +1,4 @@
-"""Watches torch's events, waits and graphs through its own hooks, for a check that cannot listen to the driver."""
+"""Watches torch's events, waits and graphs through torch's own hooks, when the driver cannot be watched."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from ovrtx_device.testing._ordering.sites import user_site
 
 
 def start_trace() -> None:
-    """torch cannot switch its GPU trace off again, but without callbacks it does nothing."""
+    """Turn on torch's GPU trace. It cannot be turned off again, but without callbacks it does nothing."""
     torch._C._activate_gpu_trace()
 
 
@@ -52,7 +52,7 @@ class TorchWaits:
         self._watcher.after_operator(threading.get_ident(), functools.partial(note, gpu, *handles))
 
     def _record(self, gpu: int, event: int, stream: int) -> None:
-        """The trace does not say whether a graph's replay records the event, so it counts as both kinds."""
+        """The trace does not say whether a graph's replay records the event, so record it as external and internal."""
         for external in (True, False):
             self._watcher.record(self._watcher.event(event), self._watcher.stream(stream, gpu), external)
 
@@ -63,7 +63,7 @@ class TorchWaits:
 
         @functools.wraps(begin)
         def watched(graph: Any, *args: Any, **kwargs: Any) -> None:
-            stream = self._watcher.tell(self._current)  # the driver cannot be asked about it once it is capturing
+            stream = self._watcher.tell(self._current)  # a stream cannot be queried once it is capturing
             begin(graph, *args, **kwargs)
             self._watcher.tell(begun, graph, stream)
 

@@ -1,8 +1,9 @@
-"""Turns each of torch's operators into accesses, and skips that where no race is possible.
+"""Converts torch operators into accesses, and skips the conversion where no race is possible.
 
-A training loop mostly works on one stream, and waits for it every few operators. An operator that comes after all
-other work cannot race with any of it. Nor can later work race with it, once the host has waited for it. So such
-operators go into a backlog, which a wait for their stream drops. Anything else first files it with the tracker.
+A training loop mostly works on one stream, and synchronizes it every few operators. An operator that is ordered after
+all other work cannot race with any of it. Nor can later work race with the operator, once the host has waited for it.
+Such operators therefore go into a backlog, which is discarded when the host waits for their stream. Any other activity
+first flushes the backlog to the tracker.
 """
 
 from __future__ import annotations
@@ -20,11 +21,11 @@ from ovrtx_device.testing._ordering.clocks import Stream
 from ovrtx_device.testing._ordering.sites import Site, user_site
 
 Touch = tuple[Any, str, bool]
-"""A tensor, the words for its use, and whether it is written."""
+"""A tensor, the description of its use, and whether it is written."""
 _Layout = int | tuple[Any, Any, int]
-"""The bytes of a contiguous tensor, or the shape, the strides and the element's size of another."""
+"""The size in bytes of a contiguous tensor, or the shape, strides and element size of any other."""
 _Touched = tuple[Block, int, _Layout, str, bool] | tuple[Use, Buffer]
-"""The first form is quicker to make, and becomes the second when it is filed."""
+"""The first form is cheaper to create, and is converted to the second when it is passed to the tracker."""
 
 _LONGEST_BACKLOG = 8192
 
@@ -40,7 +41,7 @@ class TorchWork:
         """The stream that the backlog's operators are on, or ``None`` if it is empty."""
 
     def note(self, touches: list[Touch], arguments: int, caller: FrameType | None) -> None:
-        """The first ``arguments`` of the touches went in, and the others came out."""
+        """Record an operator. The first ``arguments`` touches are its arguments, and the rest are its results."""
         watcher, gpus = self._watcher, [gpu_of(touch[0]) for touch in touches]
         last = max(gpus, default=-1)
         if gpus.count(last) + gpus.count(-1) < len(gpus):  # each GPU's stream works on that GPU's tensors
@@ -55,9 +56,9 @@ class TorchWork:
         if touched := self._touched(touches, gpus, arguments, stream, site):
             watcher.report.watched["torch operators"] += 1
             if stream is None or stream is not self.stream:
-                watcher.file_backlog()
+                watcher.flush_backlog()
                 if stream is None or not watcher.begin_backlog(self, stream):
-                    self._file(touched, stream, site)
+                    self._record(touched, stream, site)
                     return
                 self.stream = stream
             self.add(touched, site)
@@ -65,14 +66,14 @@ class TorchWork:
     def add(self, touched: Sequence[_Touched], site: Site) -> None:
         self._backlog.append((touched, site))
         if len(self._backlog) >= _LONGEST_BACKLOG:
-            self._watcher.file_backlog()
+            self._watcher.flush_backlog()
 
-    def file(self, *, with_freed: bool = True) -> None:
+    def flush(self, *, with_freed: bool = True) -> None:
         backlog, stream = self._backlog, self.stream
         self.drop()
         for touched, site in backlog:
             kept = touched if with_freed else [each for each in touched if len(each) == 2 or not each[0].is_freed]
-            self._file(kept, stream, site)
+            self._record(kept, stream, site)
 
     def drop(self) -> None:
         self._backlog, self.stream = [], None
@@ -113,11 +114,11 @@ class TorchWork:
             if is_on_host:
                 self._memory.buffer_of(block)  # so that the host's own use of it is noticed
             elif stream is not block.stream and stream and watcher.driver.queue is None:
-                # autograd and NCCL call record_stream where only the driver shows it.
+                # Assume record_stream: autograd and NCCL call it natively, which cannot be seen without CUPTI.
                 block.recorded_streams = (*{*block.recorded_streams, stream},)
         return touched
 
-    def _file(self, touched: Sequence[_Touched], stream: Stream | None, site: Site) -> None:
+    def _record(self, touched: Sequence[_Touched], stream: Stream | None, site: Site) -> None:
         located = [each if len(each) == 2 else (_use(*each[1:]), self._memory.buffer_of(each[0])) for each in touched]
         self._watcher.located_work(stream, located, site)
 

@@ -1,6 +1,7 @@
-"""Watches Warp through its native library, which every launch, copy, allocation and wait goes through.
+"""Hooks Warp's native library, which every launch, copy, allocation and wait goes through.
 
-The driver is muted for those calls: they tell more than it can, and leave out the waits that Warp happens to make.
+Driver calls are ignored during these native calls. The native arguments say more than the driver does, and waits that
+Warp only happens to make must not count as fences.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ def watch_warp(patches: Patches, watcher: GpuWatcher) -> None:
     def watch(runtime: Any) -> None:
         hooks = _WarpHooks(runtime.core, watcher)
         patches.replace(runtime, "core", lambda core: _WatchedCore(core, hooks))
-        for name in ("memset", "memtile"):  # which the CPU has looked up already
+        for name in ("memset", "memtile"):  # the CPU device has cached these functions
             patches.replace(runtime.cpu_device, name, functools.partial(hooks.wrap, f"{name}_host"))
         patches.replace(CopyNodes, "point_at", hooks.retargeting)
 
@@ -113,7 +114,7 @@ class _WarpHooks:
 
     def __init__(self, core: Any, watcher: GpuWatcher) -> None:
         for name in ("cuda_launch_kernel", "cuda_stream_wait_event", "cuda_event_record", "cuda_context_get_stream"):
-            getattr(core, f"wp_{name}")  # a Warp without them would be watched in silence
+            getattr(core, f"wp_{name}")  # raise if one is missing, rather than silently miss work
         self._core, self._watcher, self._work = core, watcher, WarpWork(core, watcher)
         self._gpus: dict[int, int] = {}  # by context
         self._graphs = watcher.graphs
@@ -133,7 +134,7 @@ class _WarpHooks:
         elif before is None and after is None:
             if _DOES_WORK.fullmatch(name) and not name.startswith("free_"):
                 after = lambda *_: self._watcher.report.not_seen.update([f"Warp's wp_{name}"])  # noqa: E731
-            elif not name.startswith("cuda_graph_"):  # those pause and resume captures, which the driver must not show
+            elif not name.startswith("cuda_graph_"):  # mute graph calls, which pause and resume captures
                 return function
 
         def call(*args: Any) -> Any:
@@ -225,7 +226,7 @@ class _WarpHooks:
 
     _after_memtile_host = _after_memset_host
 
-    # Memory. A free is noted first, since another thread can be given the address as soon as it is done.
+    # Memory. A free is recorded before the call, since another thread may get the address as soon as it is freed.
 
     def _after_alloc_device_async(self, address: int | None, ctx: int, size: int, stream: Any, *_: Any) -> None:
         if address:
@@ -304,7 +305,7 @@ class _WarpHooks:
     # Graphs. The bodies of a conditional node count as if each of them ran once.
 
     def _before_cuda_graph_begin_capture(self, ctx: int, handle: int, *_: Any) -> None:
-        self._stream(ctx, handle)  # the driver cannot be asked about it once it is capturing
+        self._stream(ctx, handle)  # a stream cannot be queried once it is capturing
 
     def _after_cuda_graph_begin_capture(self, began: bool, ctx: int, handle: int, *_: Any) -> None:
         stream = self._stream(ctx, handle)
@@ -341,7 +342,7 @@ class _WarpHooks:
             self._watcher.replay(graph, self._watcher.stream(stream), user_site())
 
     def retargeting(self, point_at: Callable[[CopyNodes, Any], Any]) -> Callable[[CopyNodes, Any], Any]:
-        """``CapturedFill`` and ``CapturedRead`` aim a graph's copy through the driver, which Warp does not see."""
+        """``CapturedFill`` and ``CapturedRead`` retarget a graph's copy through the driver, which Warp does not see."""
 
         def aimed(node: CopyNodes, array: Any) -> None:
             if graph := self._graphs.get(address_of(node.graph.graph)):

@@ -1,4 +1,4 @@
-"""Turns Warp's launches and native calls into accesses, by the description that the simulation uses too."""
+"""Converts Warp's launches and native calls into accesses, with the same model that the simulation uses."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _VALUES_KEPT = 256  # for each parameter of each line, and for copies and fills
 
 
 class _Parameter:
-    """A kernel parameter that can refer to memory, at one launch site. It keeps the accesses of each value passed."""
+    """A kernel parameter that can refer to memory, at one launch site. It caches the accesses of each value passed."""
 
     def __init__(self, name: str, index: int, kinds: list[Any], count: int) -> None:
         """``kinds`` holds its type and, in a backward launch, its adjoint's, which is ``count`` arguments later."""
@@ -90,7 +90,7 @@ class WarpWork:
         watcher.repeat(stream, parts, site)
 
     def contiguous(self, stream: Stream, target: int, source: int, size: int) -> None:
-        """Note a copy, or with no ``source`` a fill. A solver makes as many of these as it makes launches."""
+        """Record a copy, or a fill if ``source`` is 0. It is cached: solvers copy as often as they launch."""
         watcher = self._watcher
         if watcher.in_library:
             return
@@ -107,7 +107,7 @@ class WarpWork:
         watcher.repeat(stream, (part,), site)
 
     def native(self, call: NativeCall, stream: Stream, args: Sequence[Any], result: Any) -> bool:
-        """Note a fill, a sort, a refit or the like. Returns whether it made a mesh, a grid or a volume."""
+        """Record a fill, a sort, a refit or the like. Returns whether it made a mesh, a grid or a volume."""
         what = "Warp copies and fills" if call.by in ("a copy", "a fill") else "other Warp calls"
         self._watcher.work(what, stream, call.uses(self._memory, args))
         if call.name.startswith("mesh_set_"):
@@ -162,7 +162,7 @@ def _identify(handle: Any, caller: FrameType) -> _Function | str:
     kernel = names["kernel"]
     try:
         plan = plan_of(kernel)
-    except Exception as error:  # one odd kernel need not end the check: leaving work out gives no false alarm
+    except Exception as error:  # skip the kernel and keep checking: omitted work causes no false alarm
         return f"kernel {kernel.key}, whose source could not be read ({type(error).__name__}: {error})"
     if plan.has_fabric_arrays:
         return f"kernel {kernel.key}, which takes Fabric arrays"

@@ -1,4 +1,4 @@
-"""The real GPUs as the ordering code sees them. The driver's calls, and the hooks in each library, all report here."""
+"""Receives the driver's calls and every hook's reports from real GPUs, and passes them to the tracker."""
 
 from __future__ import annotations
 
@@ -26,28 +26,28 @@ _NOWHERE = Site("", 0)
 
 
 class Backlog(Protocol):
-    """Operators that the tracker has not been told of yet. To file them is to tell it. ``torch_work`` says why."""
+    """Operators that have not been passed to the tracker yet; ``flush`` passes them. ``torch_work`` explains why."""
 
     stream: Stream | None
 
     def add(self, located: Sequence[tuple[Use, Buffer]], site: Site, /) -> None: ...
 
-    def file(self, *, with_freed: bool = True) -> None: ...
+    def flush(self, *, with_freed: bool = True) -> None: ...
 
     def drop(self) -> None: ...
 
 
 class GpuWatcher:
-    """Call its methods through ``tell``, or inside ``guarded()``."""
+    """The state of a check on real GPUs. Call its methods through ``tell``, or inside ``guarded()``."""
 
     def __init__(self, report: Report, cuda: Cuda) -> None:
         self.report, self.cuda = report, cuda
         self.buffers = RealBuffers(cuda)
         self.tracker = Tracker(_MOST_GPUS, Findings("check"), self.buffers)
-        self.tracker.findings.listener = report.hear
+        self.tracker.findings.listener = report.add_finding
         self.graph_owned: weakref.WeakSet[Buffer] = weakref.WeakSet()
         self.graphs: dict[int, Graph] = {}
-        """By the handle of a graph, and of each executable made from it."""
+        """The graphs, by graph handle and by the handle of each executable graph made from one."""
         self.driver = DriverFeed(report)
         self.in_operator: dict[int, list[Callable[[], None]]] = {}
         """For each thread that is in a torch operator, the waits that it has made there."""
@@ -57,7 +57,7 @@ class GpuWatcher:
         self._make_guards()
         self.serves_a_run = False
         self._streams: dict[object, Stream] = {}
-        self._guessed: set[int] = set()  # handles that were first met during a capture
+        self._guessed: set[int] = set()  # handles that were first seen during a capture, when their flags are unknown
         self._events: dict[int, Event] = {}
         self._captures: dict[Stream, Graph] = {}
         self._began: dict[int, tuple[Stream, Site]] = {}  # the last capture of each thread
@@ -65,7 +65,11 @@ class GpuWatcher:
         self._polled: weakref.WeakSet[Stream | Event] = weakref.WeakSet()
 
     def forked(self) -> None:
-        """A child can use CUDA only if its parent has not. Another of the parent's threads may have held the lock."""
+        """Replace the lock in a forked child, since another thread of the parent may have held it.
+
+        Only a whole checked run keeps watching, and only if the parent has done no GPU work: otherwise the child cannot
+        use CUDA.
+        """
         self._make_guards()
         self.report.is_watching &= self.serves_a_run and not self.tracker.operations
 
@@ -73,37 +77,40 @@ class GpuWatcher:
         return self._guard
 
     def tell(self, note: Callable[..., Any], *args: Any) -> Any:
-        """Run some bookkeeping. It gives ``None`` once the check has stopped, for a fault or at its end."""
+        """Call ``note(*args)`` under the lock, and return its result. Do nothing once the check has stopped."""
         if self.report.is_watching:
             with self._guard:
                 return note(*args)
         return None
 
     def tell_keeping_backlog(self, note: Callable[..., Any], *args: Any) -> None:
-        """As ``tell``, for bookkeeping that leaves the backlog as it is, or files it by itself."""
+        """Like ``tell``, but do not flush the backlog first. ``note`` must flush it if that is needed."""
         if self.report.is_watching:
             with self._guard_keeping_backlog:
                 note(*args)
 
     def begin_backlog(self, backlog: Backlog, stream: Stream) -> bool:
-        """Whether the next operators on ``stream`` may wait in one. Only the driver tells when memory changes hands."""
+        """Start a backlog for ``stream`` if that is safe, and return whether it was started.
+
+        A backlog needs CUPTI, since only the driver reports when torch frees memory that others may then allocate.
+        """
         if self.driver.queue is None or self._captures or not self._ordering.follows_all_work(stream):
             return False
-        self.tracker.record(stream, [], site=_NOWHERE)  # so that a wait for the stream covers what it waits for
+        self.tracker.record(stream, [], site=_NOWHERE)  # so that a wait for the stream covers its dependencies
         self._backlog = backlog
         return True
 
-    def file_backlog(self, *, unless_on: Stream | None = None, with_freed: bool = True) -> None:
+    def flush_backlog(self, *, unless_on: Stream | None = None, with_freed: bool = True) -> None:
         if (backlog := self._backlog) is not None and (unless_on is None or backlog.stream is not unless_on):
             self._backlog = None
-            backlog.file(with_freed=with_freed)
+            backlog.flush(with_freed=with_freed)
 
     def catch_up(self) -> None:
-        """Note the driver's calls so far. All bookkeeping starts with that, so it keeps the order of the program."""
+        """Process the queued driver calls. All bookkeeping starts with this step, which preserves program order."""
         self.tell_keeping_backlog(lambda: None)
 
     def after_operator(self, thread: int, note: Callable[[], None]) -> None:
-        """Run ``note`` now, or if ``thread`` is in a torch operator, once that has been noted."""
+        """Run ``note`` now, or if ``thread`` is in a torch operator, once that operator has been recorded."""
         if (waiting := self.in_operator.get(thread)) is None:
             note()
         else:
@@ -120,7 +127,7 @@ class GpuWatcher:
         facts_of: Callable[[int], StreamFacts | None] | None = None,
         thread: int | None = None,
     ) -> Stream:
-        """A call that is noted late gives ``facts_of`` and its ``thread``, since the stream may be gone by now."""
+        """Return a handle's stream. A queued call passes ``facts_of`` and ``thread``, as its stream may be gone."""
         if handle is None or handle <= _PER_THREAD_STREAM:
             gpu = self.cuda.current_gpu() if gpu is None else gpu
             if handle != _PER_THREAD_STREAM:
@@ -169,29 +176,30 @@ class GpuWatcher:
             return
         self.report.watched["stream waits"] += 1
         if event in self._captured_events:
-            self._captures.setdefault(stream, self._captured_events[event])  # the wait draws it into the capture
+            self._captures.setdefault(stream, self._captured_events[event])  # the stream joins the capture
         if (graph := self._captures.get(stream)) is None:
             self._ordering.wait(stream, event)
         else:
             graph.wait(stream, event)
 
     def finish(self, what: Stream | Event | int) -> None:
-        """The host has waited for a stream, an event or a whole GPU."""
+        """Record that the host has waited for a stream, an event or a whole GPU."""
         if not self.in_library:
             self.report.watched["host waits"] += 1
             if (backlog := self._backlog) and backlog.stream and what in (backlog.stream, backlog.stream.gpu):
                 backlog.drop()
-            self.file_backlog()
+            self.flush_backlog()
             self.host_wait(self._ordering.work_behind(what))
 
     def host_wait(self, clock: Clock) -> None:
         self._ordering.host_wait(clock)
 
     def poll(self, what: Stream | Event, is_finished: bool) -> bool:
-        """The answer that the program gets when it asks whether work is finished.
+        """Return the answer to give a program that queries whether work has finished.
 
-        As on a simulated GPU, the first one is "not yet" unless the host has waited for that work, and asking again
-        counts as a wait. If the GPU's own answer decided that, a quick GPU would hide a race that a slow one shows.
+        As on a simulated GPU, the first answer is "not yet" unless the host has waited for that work, and a second
+        query counts as a wait. If the GPU's real answer decided this, a fast GPU would hide a race that a slow one
+        shows.
         """
         if self.in_library or self._ordering.host_has_seen(self._ordering.work_behind(what)):
             return is_finished
@@ -212,7 +220,7 @@ class GpuWatcher:
     def freed(self, address: int, pooled: bool) -> None:
         if (buffer := self.buffers.find(address)) is None or buffer.address != address:
             return
-        if not buffer.is_indexed:  # it is older than the check
+        if not buffer.is_indexed:  # it was allocated before the check began
             buffer.pooled = pooled
         self.tracker.freed(buffer)
         self.buffers.note_freed(buffer)
@@ -235,14 +243,14 @@ class GpuWatcher:
         self.tracker.repeat(stream, parts, site)
 
     def work(self, what: str, stream: Stream | None, uses: Sequence[Use]) -> None:
-        """Note one operation of ``stream``, or of the host, and count it among ``what`` was watched."""
+        """Record one operation of ``stream``, or of the host, and count it under ``what`` in ``report.watched``."""
         if not self.in_library:
             self.report.watched[what] += 1
             site = user_site()
             self.located_work(stream, self.locate(stream, uses, site), site)
 
     def located_work(self, stream: Stream | None, located: Sequence[tuple[Use, Buffer]], site: Site) -> None:
-        self.file_backlog(unless_on=stream)
+        self.flush_backlog(unless_on=stream)
         if self._backlog is not None:
             self._backlog.add(located, site)
         elif stream is not None and (graph := self._captures.get(stream)):
@@ -258,7 +266,7 @@ class GpuWatcher:
 
     def begin_capture(self, stream: Stream, thread: int, site: Site) -> Graph:
         self.report.watched["graph captures"] += 1
-        self.buffers.index_tensors(0)  # all that exist, since any that are added in a capture count as the graph's own
+        self.buffers.index_tensors(0)  # index all now: tensors indexed during a capture count as the graph's own
         self._began[thread] = (stream, site)
         graph = self._captures[stream] = self.new_graph()
         return graph
@@ -277,11 +285,11 @@ class GpuWatcher:
 
     def _make_guards(self) -> None:
         self._guard_keeping_backlog = Guard(self.report, self.driver.note_queued_calls)
-        self._guard = self._guard_keeping_backlog.beginning_with(self._file_everything)
+        self._guard = self._guard_keeping_backlog.beginning_with(self._flush_everything)
 
-    def _file_everything(self) -> None:
+    def _flush_everything(self) -> None:
         self.driver.note_queued_calls()
-        self.file_backlog()
+        self.flush_backlog()
 
     def _require_a_capture_on(self, stream: Stream, captured: Stream, began: Site) -> None:
         if all(other.gpu != stream.gpu for other in self._captures):

@@ -1,1 +1,1 @@
-"""Which work happens before which, and the reports of what does not. It runs no work itself."""
+"""Tracks which GPU work is ordered before which, and reports races. Nothing here runs GPU work."""

@@ -1,4 +1,4 @@
-"""Allocations, and the bytes of them that a piece of work uses. No memory is read here."""
+"""Describes allocations, and which of their bytes an operation uses. No memory is read here."""
 
 from __future__ import annotations
 
@@ -13,29 +13,29 @@ from ovrtx_device.testing._ordering.views import View
 __all__ = ["Advice", "Buffer", "BufferIndex", "Use", "View"]
 
 
-@dataclass(slots=True, unsafe_hash=True)  # not frozen, which is slow to make: there is one for each array of a launch
+@dataclass(slots=True, unsafe_hash=True)  # not frozen, for speed: a launch creates one for each of its arrays
 class Use:
-    """How one piece of work treats one array."""
+    """How one operation, such as a launch or a copy, uses one array."""
 
     view: View
     by: str
     reads: bool = False
     writes: bool = False
     atomic: str | None = None
-    """The kind of a write that commutes with others of its kind, such as "add" or "max"."""
+    """The atomic operation, such as "add" or "max". Writes with the same operation commute."""
     exact: bool = True
     """False for a kernel: it may write only some of the elements."""
     anywhere: bool = False
-    """True for the ends of a copy, which may lie on any device."""
+    """True for the source and destination of a copy, which may be on any device."""
     may_write: bool = False
-    """True for the argument of a kernel that only the driver shows: it reads, or it writes."""
+    """True for an argument of a kernel that is seen only through the CUDA driver: it may be read or written."""
     may_be_unused: bool = False
-    """True for an address that was found inside a struct, where it may be a leftover."""
+    """True for an address that was found inside a struct, where it may be a stale value in an unused field."""
     ordered_by: str | None = None
-    """The library that makes the access, if that is trusted to keep its own accesses in order."""
+    """The library that makes the access, if it is trusted to order its own accesses."""
 
     def in_replay(self, captured_at: Site) -> Use:
-        """The same use, as the replay of a graph makes it."""
+        """Return this use, relabelled as part of a graph replay."""
         return replace(self, by=f"{self.by.rstrip(',')}, captured at {captured_at.location} and replayed")
 
 
@@ -48,7 +48,7 @@ class Buffer:
     site: Site
     label: str | None = None
     history: History = field(default_factory=History)
-    ended: tuple[str, Site, str] | None = None  # how, where, and the fix for using it later
+    ended: tuple[str, Site, str] | None = None  # how and where it ended, and the fix for a use after that
     wrong_device_fix: str | None = None
     is_indexed: bool = False
     is_in_a_graph: bool = False
@@ -67,7 +67,7 @@ class Buffer:
 
 
 class BufferIndex:
-    """Finds the allocation behind an address."""
+    """Finds the allocation that contains an address."""
 
     def __init__(self) -> None:
         self._buffers: dict[int, Buffer] = {}

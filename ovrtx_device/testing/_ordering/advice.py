@@ -1,4 +1,4 @@
-"""What to do about each kind of faulty hand-off. The simulation and the checker give the same advice."""
+"""The "Fix:" text for each kind of faulty hand-off. The simulation and the checker both use it."""
 
 from __future__ import annotations
 
@@ -7,13 +7,16 @@ HOLD_THE_BUFFER = (
     "Or let a BufferedBinding rotate the buffers."
 )
 WAIT_FOR_THE_READ = "Wait for the read, and use dest on its cuda_stream."
-WAIT_FOR_IT = "Call wait() on it. ovrtx blocks when an operation is dropped unwaited, and its failure is lost."
+WAIT_FOR_THE_OPERATION = (
+    "Call wait() on the operation. If it is dropped without a wait, ovrtx blocks, and any error from it is lost."
+)
 MAP_ON_YOUR_GPU = (
     'Map with device_id=device.ordinal, where device = resolve_device(...). A bare "cuda" is Warp\'s current GPU, '
     "and device_id defaults to 0. map_attribute_for_warp_writes does this."
 )
 UNMAP_THE_ATTRIBUTE = (
-    "Unmap it in a `finally`, or use map_attribute_for_warp_writes. Collection commits it with no fence."
+    "Unmap it in a `finally`, or use map_attribute_for_warp_writes. "
+    "A mapping that is garbage collected is committed with no fence."
 )
 MAP_AGAIN = "Unmapping frees the memory. Map again for each frame."
 WAIT_FOR_THE_RENDER = (
@@ -31,7 +34,9 @@ WAIT_FOR_THE_STAGE_WRITE = (
     "Call wait() on the write's operation before you refill its tensors, and with an availability_event wait for "
     "that event too. Or let a StageWriter rotate the buffers."
 )
-WAIT_FOR_THE_STAGE_OPERATION = "Call wait() on it. Only that reports a failure, and its inputs must live until then."
+WAIT_FOR_THE_STAGE_OPERATION = (
+    "Call wait() on the operation. Only wait() reports a failure, and the inputs must stay alive until it returns."
+)
 WAIT_FOR_THE_STAGE_READ = (
     "Once fetch_next() has returned the group, wait for the placement's availability_event, or work on its stream."
 )
@@ -47,7 +52,7 @@ _OTHER_STREAM = (
 
 
 def fence_advice(argument: str, stream: int | None, event: int | None, helper: str) -> str:
-    """What to do about a hand-off to ovrtx whose fence did not cover the user's work."""
+    """Return the fix for a hand-off to ovrtx whose fence did not cover the user's work."""
     if stream:
         return (
             f"{_OTHER_STREAM} If you pass {argument}= yourself, read stream_handle(device) at the hand-off rather than "
@@ -67,7 +72,7 @@ def fence_advice(argument: str, stream: int | None, event: int | None, helper: s
 
 
 def stage_fence_advice(stream: int | None, event: int | None) -> str:
-    """The same for a hand-off to ovstage."""
+    """Return the fix for a hand-off to ovstage whose fence did not cover the user's work."""
     if stream or event:
         return fence_advice("cuda_stream", stream, event, "ovrtx_device.stage.StageWriter")
     return (

@@ -1,8 +1,9 @@
-"""Which work comes before which: CUDA's rules for streams, events and the host, kept as vector clocks.
+"""Models CUDA's ordering rules for streams, events and the host with vector clocks.
 
-A timeline is a chain of operations, each ordered after the last. A clock says how many operations of each timeline
-are over. Clocks stay small however many streams a program makes, for two reasons. They leave out what the host has
-waited for, since that precedes all later work. And a stream that follows the end of a timeline may continue it.
+A timeline is a chain of operations, each ordered after the previous one. A clock says how many operations of each
+timeline have finished. Clocks stay small however many streams a program creates, for two reasons. They omit work that
+the host has waited for, since that precedes all later work. And a stream that is ordered after the last operation of a
+timeline may extend that timeline instead of starting a new one.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ class Timeline:
     """How many of the operations the host has waited for."""
 
     def over_by(self, clock: Clock) -> int:
-        """How many of the operations are over by ``clock``."""
+        """Return how many of the operations have finished by ``clock``, or have been waited for by the host."""
         count = clock.get(self, 0)
         return count if count > self.finished else self.finished
 
@@ -38,11 +39,11 @@ class Stream:
     blocking: bool
     priority: int = 0
     is_queued_later: bool = False
-    """A library's thread queues its work some time after the call, so a wait for the whole GPU may miss it."""
+    """True if a library's thread queues the work after the call returns, so synchronizing the GPU may miss it."""
     clock: Clock = field(default_factory=dict, repr=False)
     timeline: Timeline | None = field(default=None, repr=False)
     keeps_timeline: bool = field(default=False, repr=False)
-    """Set once it has lost its timeline to another stream and still went on, as a main stream does."""
+    """True if the stream got more work after another extended its timeline. No other stream may do that again."""
 
     def __str__(self) -> str:
         return f"{self.name} of cuda:{self.gpu}"
@@ -55,7 +56,7 @@ class Event:
 
 
 def joined(*clocks: Clock) -> Clock:
-    """A new clock by which all of ``clocks`` are over."""
+    """Return a new clock that includes all the unfinished work of ``clocks``."""
     result: Clock = {}
     for clock in clocks:
         for timeline, count in clock.items():
@@ -69,7 +70,7 @@ class Ordering:
         self.default_streams = [Stream(gpu, "the default stream", blocking=True) for gpu in range(gpus)]
         self._stream_counts: collections.Counter[int] = collections.Counter()
         self._last_enqueued: Stream | None = None  # if nothing else has been queued since, its clock is up to date
-        # For each GPU, all that is queued on it, and the part of that which its default stream waits for.
+        # For each GPU, all of its queued work, and the part of that work which its default stream waits for.
         self._queued: dict[int, Clock] = collections.defaultdict(dict)
         self._queued_blocking: dict[int, Clock] = collections.defaultdict(dict)
         self._queued_later: weakref.WeakSet[Timeline] = weakref.WeakSet()
@@ -80,7 +81,7 @@ class Ordering:
         return Stream(gpu, f"{kind} stream #{self._stream_counts[gpu]}", blocking, priority)
 
     def ahead_of(self, stream: Stream) -> Clock:
-        """All that would be over before the next operation on ``stream`` starts."""
+        """Return the work that would finish before the next operation on ``stream`` starts."""
         default = self.default_streams[stream.gpu]
         if stream is default:
             return joined(self._queued_blocking[stream.gpu])
@@ -96,7 +97,10 @@ class Ordering:
         return timeline.over_by(self._queued_blocking[gpu]) >= count
 
     def enqueue(self, stream: Stream) -> Timeline:
-        """Add one operation to ``stream``. It is the last of the timeline returned, and its clock is the stream's."""
+        """Add one operation to ``stream``, and return the timeline that now ends with it.
+
+        The operation's clock is ``stream.clock``.
+        """
         clock = stream.clock.copy() if stream is self._last_enqueued else self.ahead_of(stream)
         self._last_enqueued, timeline = stream, stream.timeline
         if timeline is None or timeline.stream is not stream:
@@ -132,20 +136,20 @@ class Ordering:
         self.wait(second, event)
 
     def queued_on(self, stream: Stream) -> Clock:
-        """What the host waits for when it waits for ``stream``."""
+        """Return the work that the host waits for when it synchronizes ``stream``."""
         return self.ahead_of(stream) if stream is self.default_streams[stream.gpu] else stream.clock
 
     def queued_on_gpu(self, gpu: int) -> Clock:
         return joined(self._queued[gpu])
 
     def work_behind(self, what: Stream | Event | int) -> Clock:
-        """What the host waits for when it waits for a stream, an event or a whole GPU."""
+        """Return the work that the host waits for when it synchronizes a stream, an event or a whole GPU."""
         if isinstance(what, int):
             return self.queued_on_gpu(what)
         return what.clock if isinstance(what, Event) else self.queued_on(what)
 
     def host_wait(self, clock: Clock) -> None:
-        self._last_enqueued = None  # so that its clock sheds what is now finished
+        self._last_enqueued = None  # so that the next enqueue removes finished work from the stream's clock
         for timeline, count in clock.items():
             if count > timeline.finished:
                 timeline.finished = count

@@ -1,4 +1,4 @@
-"""What ovstage and ovrtx have in common: they take raw handles as fences, and work on streams of their own."""
+"""The shared base of the ovstage and ovrtx models. Both libraries take raw fences and use their own streams."""
 
 from __future__ import annotations
 
@@ -18,26 +18,26 @@ class GpuMemory(NamedTuple):
 
 
 class Fence(NamedTuple):
-    """What a library is told to wait for. To both libraries, 0 and ``None`` mean nothing, and stream 1 the default."""
+    """The stream and event that a library must wait for. 0 and ``None`` mean no fence; stream 1 is the default one."""
 
     stream: int | None = None
     event: int | None = None
 
 
 class LibraryWork:
-    """The steps from which the description of each call is made.
+    """The building blocks for modelling each call of ovstage or ovrtx.
 
-    Neither library promises to work on the default stream, so here they work on non-blocking streams. Only what their
-    documentation promises orders those against the caller's.
+    Neither library promises to work on the default stream, so the model puts their work on non-blocking streams. Those
+    are ordered against the caller's streams only where the library's documentation promises it.
     """
 
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self._tracker, self._ordering = watcher.tracker, watcher.tracker.ordering
-        self._loans: dict[int, int] = {}  # by address; two reads of one column may be given the same memory
+        self._loans: dict[int, int] = {}  # use counts by address; two reads of a column may share memory
 
     def _check_memory(self, memory: Iterable[GpuMemory], advice: Advice) -> None:
-        """Find memory that is gone, or too short, before the library follows its address."""
+        """Report memory that is no longer valid, or is too small, before the library dereferences its address."""
         with self._tracker.advised(advice):
             views = self._joined([view for _, view in memory])
             self._tracker.locate(None, [Use(view, advice.call, reads=True, anywhere=True) for view in views])
@@ -54,7 +54,7 @@ class LibraryWork:
             self._ordering.wait(stream, self.watcher.event(fence.event))
 
     def _access(self, stream: Stream, memory: Iterable[GpuMemory], advice: Advice, *, writes: bool = False) -> Event:
-        """Add one operation on ``memory`` to ``stream``, and return the event of its end."""
+        """Add one operation on ``memory`` to ``stream``, and return an event recorded after it."""
         with self._tracker.advised(advice):
             views = self._joined([view for gpu, view in memory if gpu == stream.gpu])
             uses = [Use(view, advice.call, reads=not writes, writes=writes) for view in views]
@@ -62,7 +62,7 @@ class LibraryWork:
         return self._mark(stream)
 
     def _lend(self, memory: Iterable[GpuMemory], label: str, wrong_device_fix: str) -> None:
-        """The library hands the caller memory of its own."""
+        """Register memory that the library owns and lends to the caller, such as a mapping."""
         for gpu, view in memory:
             start, end = view.span
             if start not in self._loans:
@@ -71,7 +71,7 @@ class LibraryWork:
             self._loans[start] = self._loans.get(start, 0) + 1
 
     def _end_loans(self, memory: Iterable[GpuMemory]) -> list[GpuMemory]:
-        """Returns the part of ``memory`` that is now lent to nobody."""
+        """End one loan of each part of ``memory``, and return the parts that have no loans left."""
         ended = []
         for part in memory:
             start = part.view.span[0]
@@ -86,7 +86,7 @@ class LibraryWork:
             self._tracker.revoke(view.span[0], how, fix)
 
     def _joined(self, views: Sequence[View]) -> list[View]:
-        """Thousands of meshes usually lie end to end in one allocation, and are then checked as one access."""
+        """Merge adjacent views of one allocation, so that thousands of meshes are usually checked as one access."""
         joined: list[View] = []
         start = end = 0
         buffer: Buffer | None = None

@@ -1,6 +1,7 @@
-"""The accesses to one allocation that may still be running, and which of them a new one races with.
+"""Stores an allocation's accesses that may still be running, and finds those that a new access races with.
 
-The cost of an access does not grow with the number of earlier ones, and a loop leaves one entry for each of its lines.
+The cost of an access does not grow with the number of earlier ones. A loop adds one entry for each source line, not for
+each iteration.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from ovrtx_device.testing._ordering.views import View
 READ_OR_WRITTEN = "read or written"
 
 _FEW = 16
-"""This many accesses are quicker to look through than to index or to tidy."""
+"""Up to this many accesses, a linear search is faster than indexing or pruning them."""
 
 
 @dataclass(eq=False, slots=True)
@@ -29,8 +30,8 @@ class Operation:
 
     stream: Stream | None  # None is the host
     timeline: Timeline | None
-    count: int  # its place in the timeline
-    serial: int  # its place in the program
+    count: int  # its position in the timeline
+    serial: int  # its position among all of the program's operations
     site: Site
     advice: Advice | None
 
@@ -42,10 +43,10 @@ class Access:
     verb: str  # "read", "written", READ_OR_WRITTEN, "updated atomically" or "allocated"
     by: str
     owner: object
-    """The allocation that it was meant for. A caching allocator gives the same memory to one after another."""
+    """The allocation that was accessed. A caching allocator reuses the same memory for successive allocations."""
     atomic: str | None = None
     counts: NDArray[np.uint32] | None = None
-    """If it touched only some elements: for each one, the count of the last operation that did, or 0."""
+    """For a partial write: per element, the ``count`` of the last operation that wrote it, or 0 if none did."""
     ordered_by: str | None = None
     is_kept: bool = False
     """Whether it is in its allocation's history."""
@@ -59,7 +60,7 @@ class Access:
         return operation.timeline is None or operation.timeline.over_by(clock) >= operation.count
 
     def races_with(self, later: Access, clock: Clock) -> bool:
-        """``clock`` is the later access's."""
+        """Whether ``later``, whose clock is ``clock``, races with this access."""
         commute = self.verb == later.verb not in ("written", READ_OR_WRITTEN) and self.atomic == later.atomic
         if commute or (self.ordered_by and self.ordered_by == later.ordered_by):
             return False
@@ -84,14 +85,14 @@ _Key = tuple[Timeline, View, str, str | None, Site]
 
 
 class History:
-    __slots__ = ("_accesses", "_grid", "_tidy_at", "frontier", "sole_timeline")
+    __slots__ = ("_accesses", "_grid", "_prune_at", "frontier", "sole_timeline")
 
     def __init__(self) -> None:
         self._accesses: dict[_Key, Access] = {}
         self.frontier: Clock = {}  # once these operations are over, so is every access
-        self.sole_timeline: Timeline | None = None  # if the frontier has no other
+        self.sole_timeline: Timeline | None = None  # set if this is the only timeline in the frontier
         self._grid: _Grid | None = None
-        self._tidy_at = _FEW
+        self._prune_at = _FEW
 
     def __iter__(self) -> Iterator[Access]:
         return iter(self._accesses.values())
@@ -103,7 +104,7 @@ class History:
         return True
 
     def add(self, access: Access, clock: Clock) -> list[Access]:
-        """Keep ``access``, unless it is the host's, and return the earlier ones that it races with."""
+        """Store ``access``, unless the host made it, and return the earlier accesses that it races with."""
         operation = access.operation
         in_order = self.is_over_by(clock)
         races = [] if in_order else [old for old in self._near(access) if old.races_with(access, clock)]
@@ -112,7 +113,7 @@ class History:
         if in_order:
             self.frontier.clear()
         self.frontier[timeline], self.sole_timeline = operation.count, timeline if in_order else None
-        # It takes the place of one with the same key, which it is ordered after.
+        # The access replaces an earlier one with the same key, since it is ordered after that one.
         key = (timeline, access.view, access.verb, access.atomic, operation.site)
         replaced = self._accesses.get(key)
         if replaced is not None:
@@ -121,7 +122,7 @@ class History:
         if replaced is None:
             if self._grid is not None:
                 self._grid.add(key)
-            if len(self._accesses) > self._tidy_at:
+            if len(self._accesses) > self._prune_at:
                 self.forget(lambda old: old.is_over_by({}))
         elif access.counts is not None:
             earlier = replaced.operation.count if replaced.counts is None else replaced.counts
@@ -133,7 +134,7 @@ class History:
             access.is_kept = not is_done(access)
         self._accesses = {key: access for key, access in self._accesses.items() if access.is_kept}
         self.frontier = {timeline: count for timeline, count in self.frontier.items() if count > timeline.finished}
-        self._grid, self._tidy_at = None, 2 * len(self._accesses) + _FEW
+        self._grid, self._prune_at = None, 2 * len(self._accesses) + _FEW
 
     def _near(self, access: Access) -> Iterable[Access]:
         if len(self._accesses) <= _FEW:
@@ -144,7 +145,7 @@ class History:
 
 
 class _Grid:
-    """Finds accesses by address. One of up to ``2 ** n`` bytes is filed under its start, in cells of that size."""
+    """Indexes accesses by start address. An access of up to ``2 ** n`` bytes goes in a grid with cells of that size."""
 
     def __init__(self, keys: Iterable[_Key]) -> None:
         self._levels: dict[int, dict[int, dict[tuple[View, str], list[_Key]]]] = collections.defaultdict(dict)

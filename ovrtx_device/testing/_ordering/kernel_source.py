@@ -1,7 +1,8 @@
-"""Which arrays a kernel loads from and stores to, read from its source.
+"""Analyses a kernel's source to find which arrays it loads from and stores to.
 
-``inputs`` and ``outputs`` say nothing about that, and comparing memory misses a store of the value already there.
-An array that escapes the analysis, into native code say, counts as read; what changed in it is found by comparing.
+A launch's ``inputs`` and ``outputs`` do not say that, and comparing memory misses a store of an unchanged value. An
+array that escapes the analysis, for example into native code, counts as read. Writes to it are found by comparing
+memory.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Source:
 
     tree: ast.FunctionDef
     resolve: Callable[[ast.expr], Sequence[Source] | str]
-    """What a call calls: the overloads of a ``wp.func``, a built-in's name, or "" if that is not known."""
+    """Resolves a callee to the overloads of a ``wp.func``, to a built-in's name, or to "" if it is unknown."""
 
 
 @dataclass
@@ -41,9 +42,9 @@ class Usage:
     loads: set[Path] = field(default_factory=set)
     stores: set[Path] = field(default_factory=set)
     atomics: dict[str, set[Path]] = field(default_factory=lambda: collections.defaultdict(set))
-    """By operation. Two updates with the same one give the same result in either order.
+    """The atomically updated arrays, by operation. Two updates with the same operation commute.
 
-    A store at an index that ``wp.atomic_add`` reserved is an "append": two of those never meet.
+    A store at an index that ``wp.atomic_add`` reserved is an "append". Two appends never write the same element.
     """
     addresses: set[Path] = field(default_factory=set)
     """The integers that are used as a pointer, or as the id of a mesh, BVH, hash grid or volume."""
@@ -75,7 +76,7 @@ class _Reader:
     names: dict[str, set[_Reference]]
     axes: Mapping[Path, int]
     usage: Usage
-    results: dict[object, set[_Reference]]  # of each function that was read, by what it was given
+    results: dict[object, set[_Reference]]  # what each analysed function returns, by its arguments
     returned: set[_Reference] = field(default_factory=set)
 
     def read(self) -> set[_Reference]:
@@ -186,7 +187,7 @@ class _Reader:
         return set()
 
     def _escape(self, references: set[_Reference]) -> set[_Reference]:
-        """Count the arrays as read. What is computed from a reserved index is taken to be one too."""
+        """Count the arrays as read. A value computed from a reserved index counts as reserved too."""
         for path, left in references:
             inside = (array for array, axes in self.axes.items() if axes and array[: len(path)] == path)
             self.usage.loads.update([path] if left else inside)

@@ -1,7 +1,7 @@
-"""Whether a thread is inside a call of ovrtx or its double.
+"""Tracks whether a thread is inside a call of ovrtx or its double.
 
-The Warp and torch work in there is the library's own, so neither its accesses nor its waits count. The call counts only
-for what ``ovrtx_calls`` says that it promises.
+Warp and torch work inside such a call is the library's own, so its accesses and waits are ignored. The call has only
+the effects that ``ovrtx_calls`` models.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def in_library_call(tracker: Tracker) -> bool:
 
 @contextlib.contextmanager
 def library_call(tracker: Tracker) -> Iterator[None]:
-    """The collector is paused meanwhile, because what the program's own finalizers wait for must count."""
+    """Ignore this thread's work in the block. Pause the garbage collector, so that no finalizer's wait is ignored."""
     outer = _thread.ignored_by
     with collector_paused(), tracker.muted():
         try:

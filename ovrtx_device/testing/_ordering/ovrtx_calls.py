@@ -1,6 +1,6 @@
-"""What each of ovrtx's calls does to GPU memory, and when. The simulation and the checker both judge by this.
+"""Models which GPU memory each ovrtx call accesses, and when. The simulation and the checker both use this model.
 
-A renderer runs its operations in the order of the calls, so the wait for one covers that renderer's earlier ones.
+A renderer runs its operations in call order, so waiting for one also waits for that renderer's earlier ones.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ovrtx_device.testing._ordering.watcher import Watcher
 
 
 class Operation(NamedTuple):
-    """``renderer`` is ``None`` for a binding that is older than the check, which may then be any renderer's."""
+    """One ovrtx operation. ``renderer`` is ``None`` if the binding predates the check and may be any renderer's."""
 
     number: int
     renderer: int | None
@@ -65,13 +65,13 @@ class _Queue:
 
     streams: dict[int, Stream] = field(default_factory=dict)  # by GPU
     unfinished: collections.deque[tuple[int, Callable[[], None]]] = field(default_factory=collections.deque)
-    """By the number of an operation, what happens when a wait covers it."""
+    """Each operation's number, and the effect to apply when a wait covers that operation."""
     before_render: list[Event] = field(default_factory=list)
-    """The ends of what was queued before the last step that is over."""
+    """Events that follow the work queued before the last finished step."""
 
 
 class RendererWork(LibraryWork):
-    """The GPU work of the process's renderers, each of which is known by its id."""
+    """The GPU work of the process's renderers, each identified by its id."""
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
@@ -82,15 +82,16 @@ class RendererWork(LibraryWork):
         return Operation(next(self._numbers), renderer)
 
     def expect_wait(self, operation: Operation, call: str) -> None:
-        self._tracker.left_open[self, operation] = (f"the operation of {call}", user_site(), advice.WAIT_FOR_IT)
+        what = f"the operation of {call}"
+        self._tracker.left_open[self, operation] = (what, user_site(), advice.WAIT_FOR_THE_OPERATION)
 
     def finish(self, operation: Operation) -> None:
-        """A wait for the operation has returned."""
+        """Record that a wait for the operation has returned."""
         self._tracker.left_open.pop((self, operation), None)
         self.drop(operation)
 
     def drop(self, operation: Operation) -> None:
-        """Dropping an operation blocks as a wait does. It still counts as left open, since its failure is lost."""
+        """Dropping an operation blocks as a wait does. It still counts as left open, since any error is lost."""
         for queue in self._queues_of(operation):
             while queue.unfinished and queue.unfinished[0][0] <= operation.number:
                 queue.unfinished.popleft()[1]()
@@ -99,7 +100,7 @@ class RendererWork(LibraryWork):
         self._check_memory(transfer.memory, transfer.advice)
 
     def transfer(self, operation: Operation, transfer: Transfer) -> None:
-        """Given a stream, the wait only orders that stream behind the copy, which may still be running."""
+        """Record a copy. Given a stream, ``wait()`` only orders that stream after the copy, which may still run."""
         memory, fence = transfer.memory, transfer.fence
         for gpu in gpus_of(memory):
             end = self._fenced_access(operation, gpu, memory, fence, transfer.advice, writes=transfer.is_read)
@@ -109,12 +110,12 @@ class RendererWork(LibraryWork):
                 self._at_wait(operation, self.watcher.host_wait, end.clock)
 
     def drain(self, operation: Operation) -> None:
-        """A read to the host, or the renderer's end. Once it is over, so is every earlier copy."""
+        """Record a read to the host or a renderer's destruction. Waiting for either covers all earlier copies."""
         for end in self._ends_before(operation):
             self._at_wait(operation, self.watcher.host_wait, end.clock)
 
     def step(self, operation: Operation) -> None:
-        """A render comes after the writes before its step, and says nothing of those after it."""
+        """Record a step. Its render is ordered after the writes before the step, but not after later ones."""
         ends = self._ends_before(operation)
         self._at_wait(operation, setattr, self._queues[operation.renderer], "before_render", ends)
 
@@ -125,7 +126,7 @@ class RendererWork(LibraryWork):
         return mapped
 
     def drop_attribute(self, mapped: MappedAttribute) -> None:
-        """Collection commits a mapping too, with no fence."""
+        """Record that a mapping was garbage collected, which commits it with no fence."""
         if mapped.is_open:
             self._commit(mapped, Fence())
 
@@ -136,7 +137,10 @@ class RendererWork(LibraryWork):
     def map_output(
         self, path: str, memory: Sequence[GpuMemory], sync_stream: int | None, wait_event: int | None
     ) -> MappedOutput:
-        """The pixels may still be on their way. ``sync_stream`` waits for them; ``None`` is the default stream."""
+        """Record the mapping of an output whose render may still be running.
+
+        ``sync_stream`` waits for the render. ``None`` means the default stream, and 0 means no wait.
+        """
         name, gpu = f"the mapping of {path}", memory[0].gpu
         self._lend(memory, name, advice.PIN_THE_PRODUCT)
         stream = _own_stream(gpu)
@@ -152,32 +156,35 @@ class RendererWork(LibraryWork):
         return mapped
 
     def map_output_on_host(self) -> None:
-        """The pixels have arrived, so the writes that they show are over."""
+        """Record a mapping on the host. The render has finished, and so have the writes before it."""
         for end in self._ends_before_renders():
             self.watcher.host_wait(end.clock)
 
     def wait_for_output(self, mapped: MappedOutput, stream: int | None) -> None:
-        """On the host, if ``stream`` is ``None``. This handle goes straight to CUDA, so 0 is the default stream."""
+        """Make ``stream``, or the host if it is ``None``, wait for the render.
+
+        ovrtx passes this handle straight to CUDA, so 0 is the default stream.
+        """
         if stream is None:
             self.watcher.host_wait(mapped.ready.clock)
         else:
             self._ordering.wait(self.watcher.stream(stream or 1, mapped.ready.gpu), mapped.ready)
 
     def unmap_output(self, mapped: MappedOutput, fence: Fence) -> None:
-        """It only notes the fence, and the first call wins."""
+        """Store the fence for ``release_output``. Only the first unmap counts."""
         if mapped.fence is None:
             mapped.fence, mapped.unmapped_at = fence, user_site()
             self._tracker.left_open.pop(mapped, None)
 
     def release_output(self, mapped: MappedOutput) -> None:
-        """The mapping and its last view are gone. Behind the fence, the next frame may overwrite the memory."""
+        """Record that the mapping and its last view are gone. After the fence, the next frame may overwrite them."""
         self._tracker.left_open.pop(mapped, None)
         fence, ended = mapped.fence or Fence(), self._end_loans(mapped.memory)
         call = f"ovrtx's reuse of it after unmap(event={fence.event}, stream={fence.stream})"
         fix = advice.fence_advice("stream", *fence, "map_render_var_for_warp_reads")
         try:
             stream = _own_stream(mapped.ready.gpu)
-            stream.is_queued_later = True  # nothing waits for it, so a wait for the whole GPU need not remember it
+            stream.is_queued_later = True  # nothing waits for this stream, so keep it out of the GPU's clock
             self._ordering.wait(stream, mapped.ready)
             self._wait_for_fence(stream, fence)
             self._access(stream, ended, Advice(call, fix, None, mapped.unmapped_at), writes=True)
@@ -187,10 +194,10 @@ class RendererWork(LibraryWork):
     def _commit(self, mapped: MappedAttribute, fence: Fence) -> None:
         mapped.is_open, operation = False, self.next_operation(mapped.renderer)
         call = f"ovrtx's commit at unmap(event={fence.event}, stream={fence.stream})"
-        words = Advice(call, advice.fence_advice("stream", *fence, "map_attribute_for_warp_writes"))
+        commit = Advice(call, advice.fence_advice("stream", *fence, "map_attribute_for_warp_writes"))
         try:
             for gpu in gpus_of(mapped.memory):
-                end = self._fenced_access(operation, gpu, mapped.memory, fence, words)
+                end = self._fenced_access(operation, gpu, mapped.memory, fence, commit)
                 self._at_wait(operation, self.watcher.host_wait, end.clock)
         finally:
             self._revoke(self._end_loans(mapped.memory), "unmapped", advice.MAP_AGAIN)
@@ -201,13 +208,13 @@ class RendererWork(LibraryWork):
         gpu: int,
         memory: Sequence[GpuMemory],
         fence: Fence,
-        words: Advice,
+        call_advice: Advice,
         *,
         writes: bool = False,
     ) -> Event:
         stream = self._queues[operation.renderer].streams.setdefault(gpu, _own_stream(gpu))
         self._wait_for_fence(stream, fence)
-        return self._access(stream, memory, words, writes=writes)
+        return self._access(stream, memory, call_advice, writes=writes)
 
     def _at_wait(self, operation: Operation, effect: Callable[..., None], *arguments: object) -> None:
         self._queues[operation.renderer].unfinished.append((operation.number, functools.partial(effect, *arguments)))
@@ -221,7 +228,7 @@ class RendererWork(LibraryWork):
         return [self._mark(stream) for queue in self._queues_of(operation) for stream in queue.streams.values()]
 
     def _ends_before_renders(self) -> list[Event]:
-        """Of every renderer, since an output does not say which one drew it."""
+        """Return ``before_render`` of every renderer, since an output does not identify its renderer."""
         return [end for queue in self._queues.values() for end in queue.before_render]
 
 

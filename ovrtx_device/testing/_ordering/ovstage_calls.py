@@ -1,8 +1,8 @@
-"""What each of ovstage's calls does to GPU memory, and when.
+"""Models which GPU memory each ovstage call accesses, and when.
 
-ovstage runs a write on a thread of its own, after the call has returned. Writes of one ordinal keep their order, and
-those of different ordinals do not. A write is over once it has been waited for, or a later write of its ordinal has,
-or a seal that covers it has.
+ovstage runs a write on its own thread, after the call has returned. Writes with the same ordinal run in order, and
+those with different ordinals need not. A write has finished once the host has waited for it, for a later write with the
+same ordinal, or for a seal (``advance_write_floor``) that covers it.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from ovrtx_device.testing._ordering.watcher import Watcher
 
 
 class Write(NamedTuple):
-    """One attribute of a write or of a batch. ``sources`` leaves out what is on the host."""
+    """One attribute of a write or of a batch. ``sources`` omits tensors in host memory."""
 
     attribute: str
     sources: Sequence[GpuMemory]
@@ -45,30 +45,30 @@ class Placement(NamedTuple):
 
 @dataclass
 class _Frame:
-    """The writes of one ordinal that the host has not seen end."""
+    """The writes of one ordinal that the host has not yet waited for."""
 
     streams: dict[int, Stream] = field(default_factory=dict)  # by GPU
-    ends: dict[str, list[Event]] = field(default_factory=dict)  # of each attribute's last write
+    ends: dict[str, list[Event]] = field(default_factory=dict)  # events after each attribute's last write
 
 
 @dataclass
 class _Pending:
-    """An operation that has not been waited for: what the wait covers, and what else it does."""
+    """An operation that has not been waited for: the events that the wait covers, and its other effects."""
 
     ends: list[Event] = field(default_factory=list)
     steps: list[Callable[[], object]] = field(default_factory=list)
 
 
 class StageWork(LibraryWork):
-    """The GPU work of one stage. Operations are known by their ``op_id``."""
+    """The GPU work of one stage. Operations are identified by their ``op_id``."""
 
     def __init__(self, watcher: Watcher) -> None:
         super().__init__(watcher)
         self._frames: dict[int, _Frame] = {}
         self._pending: dict[int, _Pending] = {}
-        self._fences: list[tuple[Event, Fence]] = []  # with the end of each one's write
-        self._transfers: dict[int, Event] = {}  # by address, the end of a read that fills a group
-        self._placed_streams: dict[Stream, Stream] = {}  # the copies that are yet to be launched on a caller's stream
+        self._fences: list[tuple[Event, Fence]] = []  # each fence, with the event after its write
+        self._transfers: dict[int, Event] = {}  # by address, the event after the read that fills a group
+        self._placed_streams: dict[Stream, Stream] = {}  # by caller's stream: copies not yet launched on it
 
     def check_sources(self, writes: Sequence[Write]) -> None:
         for write in writes:
@@ -77,7 +77,7 @@ class StageWork(LibraryWork):
     def write(self, operation: int, ordinal: int, writes: Sequence[Write], placement: Placement | None) -> None:
         pending = _Pending()
         for write in writes:
-            self._take(pending, ordinal, write, write.advice, placement)
+            self._queue_write(pending, ordinal, write, write.advice, placement)
         sources = [part for write in writes for part in write.sources]
         self._enqueued(operation, pending, sources, placement)
 
@@ -90,19 +90,21 @@ class StageWork(LibraryWork):
         call = f"ovstage's commit of {write.attribute!r} at unmap(cuda_stream={stream}, cuda_event={event})"
         pending = _Pending()
         try:
-            self._take(pending, ordinal, write, Advice(call, advice.stage_fence_advice(stream, event)), placement)
+            self._queue_write(
+                pending, ordinal, write, Advice(call, advice.stage_fence_advice(stream, event)), placement
+            )
         finally:
             self._revoke(self._end_loans(write.sources), "unmapped", advice.MAP_AGAIN)
         self._enqueued(operation, pending, write.sources, placement)
 
     def seal(self, operation: int, ordinal: int, attributes: Collection[str] = (), *, only_these: bool = False) -> None:
-        """Advance the write floor of ``attributes``, or else of all but those."""
+        """Advance the write floor of ``attributes`` if ``only_these`` is set, and otherwise of all other attributes."""
         frames = [frame for written_at, frame in self._frames.items() if written_at <= ordinal]
         covered = [ends for frame in frames for name, ends in frame.ends.items() if (name in attributes) == only_these]
         self._pending[operation] = _Pending([end for ends in covered for end in ends])
 
     def finish(self, operation: int) -> None:
-        """A wait for the operation has returned, with success or with its failure."""
+        """Record that a wait for the operation has returned, whether the operation succeeded or failed."""
         if (pending := self._pending.pop(operation, None)) is None:
             return
         running = [entry for entry in self._fences if not self._ordering.host_has_seen(entry[0].clock)]
@@ -117,13 +119,13 @@ class StageWork(LibraryWork):
         self._forget_finished()
 
     def finish_all(self) -> None:
-        """Destroying a stage drains it."""
+        """Record that the stage was destroyed, which waits for all of its writes."""
         for stream in [stream for frame in self._frames.values() for stream in frame.streams.values()]:
             self.watcher.host_wait(self._mark(stream).clock)
         self._forget_finished()
 
     def lend_read_group(self, attribute: str, memory: Sequence[GpuMemory], placement: Placement) -> None:
-        """Without an availability event, a group's values are in place by the time that it is fetched."""
+        """Record a fetched read group. Without an availability event, its values are ready when it is fetched."""
         self._lend(memory, f"ovstage's read group of {attribute!r}", advice.PLACE_ON_YOUR_GPU)
         if placement.availability_event and placement.gpu is not None:
             stream = self.watcher.stream(placement.stream or 1, placement.gpu)
@@ -134,7 +136,7 @@ class StageWork(LibraryWork):
             self._signal(placement, placement.gpu)
 
     def release_read_group(self, memory: Sequence[GpuMemory]) -> None:
-        """The stage may free or overwrite the memory at once. Only its own transfer is sure to be over by then."""
+        """Record ``release_group``. The stage may reuse the memory at once, and waits only for its own transfer."""
         ended = self._end_loans(memory)
         reuse = Advice("ovstage's reuse of it after release_group", advice.FINISH_BEFORE_THE_RELEASE)
         try:
@@ -151,27 +153,29 @@ class StageWork(LibraryWork):
         self._tracker.left_open[self, operation] = (what, user_site(), advice.WAIT_FOR_THE_STAGE_OPERATION)
 
     def release(self, operation: int) -> None:
-        """The operation was waited for, or given up with ``release_op``."""
+        """Forget an operation that was waited for, or was released with ``release_op``."""
         self._tracker.left_open.pop((self, operation), None)
         self._pending.pop(operation, None)
 
-    def _take(self, pending: _Pending, ordinal: int, write: Write, words: Advice, placement: Placement | None) -> None:
+    def _queue_write(
+        self, pending: _Pending, ordinal: int, write: Write, call_advice: Advice, placement: Placement | None
+    ) -> None:
         frame = self._frames.setdefault(ordinal, _Frame())
         for gpu in gpus_of(write.sources):
             stream = frame.streams.setdefault(gpu, _own_stream(gpu))
             if placement and not write.is_array and not placement.on_host and placement.gpu in (None, gpu):
-                # The copy is launched on the placement's stream. With an event to record, nothing drains it.
+                # The copy is launched on the placement's stream. With an availability event, nothing waits for it.
                 named = self.watcher.stream(placement.stream or 1, gpu)
                 if placement.availability_event:
                     earlier, stream = stream, self._placed_streams.setdefault(named, _own_stream(gpu))
                     self._ordering.order(earlier, stream)
                 self._ordering.order(named, stream)
                 self._wait_for_fence(stream, write.fence)
-                end = self._access(stream, write.sources, words)
+                end = self._access(stream, write.sources, call_advice)
                 pending.steps.append(functools.partial(self._ordering.wait, named, end))
             else:
                 self._wait_for_fence(stream, write.fence)
-                self._fences.append((self._access(stream, write.sources, words), write.fence))
+                self._fences.append((self._access(stream, write.sources, call_advice), write.fence))
         pending.ends = frame.ends[write.attribute] = [self._mark(stream) for stream in frame.streams.values()]
 
     def _enqueued(
@@ -179,7 +183,7 @@ class StageWork(LibraryWork):
     ) -> None:
         self._pending[operation] = pending
         if placement and placement.availability_event:
-            # It is recorded when the write runs, so a wait for it before the operation's wait orders nothing.
+            # The event is recorded when the write runs, so waiting for it before the operation orders nothing.
             gpu = placement.gpu if placement.gpu is not None else next(iter(gpus_of(sources)), 0)
             pending.steps.append(functools.partial(self._signal, placement, gpu))
 

@@ -1,4 +1,4 @@
-"""What is found in a program. One mistake is one finding, however many faults follow from it."""
+"""Collects and formats findings. One mistake is one finding, however many faults follow from it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from ovrtx_device.testing._ordering.sites import Site, call_stack, is_installed, text_of_line, user_site
 
 POSSIBLE_RACE = "possible-race"
-"""The one kind of finding that fails nothing."""
+"""The only kind of finding that does not fail a check."""
 
 _CALLS_SHOWN, _ECHOES_SHOWN = 8, 3
 _FOLLOW_A_WRONG_DEVICE = ("race", "default-stream-order", "freed-in-use")
@@ -40,12 +40,12 @@ class NotModelledError(SimulationError):
 
 
 class RefusedCall(SimulationError, RuntimeError):
-    """In a run that goes on after its findings: a call that CUDA would fail, and so one that cannot return."""
+    """Raised for a call that CUDA would fail, even in a run that otherwise continues after a finding."""
 
 
 @dataclass(frozen=True)
 class Advice:
-    """What is known about the accesses that a library makes on a user's behalf."""
+    """How to report the accesses that a library makes on a user's behalf."""
 
     call: str
     if_early: str | None = None
@@ -58,20 +58,20 @@ class Advice:
 
 @dataclass(eq=False)
 class Finding:
-    """One mistake, as it first showed."""
+    """One mistake, described by its first occurrence."""
 
     kind: str
     headline: str
     steps: tuple[Step, ...]
     fix: str
     stack: tuple[Site, ...] = ()
-    """The calls that were under way."""
+    """The call stack when the fault occurred."""
     count: int = 0
-    """How often the same lines have committed it."""
+    """How often the fault has occurred at the same lines."""
     echoes: dict[tuple[str, Site], None] = field(default_factory=dict)
     """The kind and the line of each other fault that follows from it."""
     latest: Finding | None = None
-    """The last fault that was counted or folded in, with its own steps and stack."""
+    """The last fault that was counted or merged in, with its own steps and stack."""
 
     def as_json(self) -> dict[str, Any]:
         steps = [{"what": what, **at.as_json(), "caller": at.caller and at.caller.as_json()} for what, at in self.steps]
@@ -94,7 +94,7 @@ class Finding:
 
 
 def text_of_finding(finding: dict[str, Any]) -> str:
-    """From its JSON, which is how a finding travels from one process to another."""
+    """Format a finding from its JSON form, in which findings are passed between processes."""
     lines, calls = [finding["headline"]], [text_of_line(call) for call in finding["stack"]]
     if len(calls) > 1:
         own = [index for index, call in enumerate(finding["stack"]) if not is_installed(call["file"])]
@@ -111,7 +111,7 @@ def text_of_finding(finding: dict[str, Any]) -> str:
 
 
 def text_of_echoes(finding: dict[str, Any]) -> str:
-    """The other lines at which a finding's mistake showed, or nothing."""
+    """Return a sentence on the other lines at which the same mistake caused faults, or "" if there are none."""
     named = {(step["file"], step["line"]) for step in finding["steps"]}
     echoes = (echo for echo in finding["echoes"] if (echo["file"], echo["line"]) not in named)
     places = list(dict.fromkeys(f"{echo['file']}:{echo['line']}" for echo in echoes))
@@ -121,21 +121,21 @@ def text_of_echoes(finding: dict[str, Any]) -> str:
 
 
 class Findings:
-    """Every fault of one run. They are kept, so that one lost in a ``__del__`` or an ``except`` still fails."""
+    """Stores every fault of one run, so that one swallowed by a ``__del__`` or an ``except`` still fails the run."""
 
     def __init__(self, subject: str = "simulation") -> None:
         self.subject = subject
         self.listener: Callable[[Finding], None] | None = None
-        """If there is one, it hears of each fault in place of an exception, and the program runs on."""
+        """If set, it is called for each fault instead of raising an exception, and the program continues."""
         self.on_refusal: Callable[[str, bool], None] = lambda text, is_unmodelled: None
-        """Hears of what raises and is no fault, since the program may catch that."""
+        """Called for each refused or unmodelled call. These are not faults, and the program may catch their errors."""
         self._found: list[Finding] = []
         self._by_key: dict[object, Finding] = {}
 
     def record(
         self, headline: str, *steps: Step, fix: str, kind: str = "misuse", cause: Finding | None = None
     ) -> Finding:
-        """Count a fault, or fold it into the finding that it follows from. The caller may know that ``cause``."""
+        """Count a fault, or merge it into the finding that caused it. Pass ``cause`` if that finding is known."""
         fault = Finding(kind, headline, steps, fix, call_stack())
         keys = list(_keys_of(fault))
         known = (self._by_key.get(key) for key in [*keys, *_keys_of_causes(fault)])
@@ -153,21 +153,21 @@ class Findings:
             self.listener(finding)
         return finding
 
-    def raise_unless_heard(self, finding: Finding) -> None:
+    def raise_if_no_listener(self, finding: Finding) -> None:
         if self.listener is None:
             raise finding.error
 
     def found(self, headline: str, *steps: Step, fix: str, kind: str = "misuse") -> None:
-        """Report a fault that the program can run on from. It is raised, unless there is a listener."""
-        self.raise_unless_heard(self.record(headline, *steps, fix=fix, kind=kind))
+        """Report a fault after which the program can continue. It is raised, unless there is a listener."""
+        self.raise_if_no_listener(self.record(headline, *steps, fix=fix, kind=kind))
 
     def fail(self, headline: str, *steps: Step, fix: str, kind: str = "misuse") -> NoReturn:
-        """Report a fault that the call cannot return from."""
+        """Report a fault after which the call cannot return. This raises even if there is a listener."""
         self.found(headline, *steps, fix=fix, kind=kind)
         raise RefusedCall(headline)
 
     def refuse(self, headline: str, *steps: Step, fix: str) -> NoReturn:
-        """Likewise, for a call that Warp fails with an exception at once. A run that catches that has no fault."""
+        """Like ``fail``, for a call that Warp itself rejects at once. With a listener, it raises but is not a fault."""
         if self.listener is None:
             self.fail(headline, *steps, fix=fix)
         self.on_refusal(f"Refused at {steps[-1][1].own.location}: {headline}", False)
@@ -179,7 +179,7 @@ class Findings:
         raise NotModelledError(str(Finding("not-modelled", headline, (("asked for", site),), fix)))
 
     def conclude(self, in_flight: BaseException | None) -> None:
-        """Raise the first fault, unless an exception is already on its way out. The others become notes."""
+        """Raise the first fault, unless an exception is already propagating. The other faults become notes."""
         errors = [] if self.listener else [finding.error for finding in self._found]
         first = in_flight or next(iter(errors), None)
         if first is None:
@@ -202,12 +202,12 @@ def _keys_of(fault: Finding) -> Iterator[object]:
         return
     used = fault.steps[-1][1]
     yield fault.kind, used.own
-    # A module that relies on the current device goes wrong at each of its launches, if its caller has not set that.
+    # A module that relies on the current device fails at every launch if its caller did not set the device.
     callers = (site for site in reversed(fault.stack) if site.file != used.file and not is_installed(site.file))
     if used.caller is None and (caller := next(callers, None)):
         yield fault.kind, caller, used.file
 
 
 def _keys_of_causes(fault: Finding) -> list[object]:
-    """Work on the wrong GPU is on the wrong stream too."""
+    """Return the keys of wrong-device findings that may explain ``fault``: the wrong GPU means the wrong stream too."""
     return [("wrong-device", site.own) for _, site in fault.steps] if fault.kind in _FOLLOW_A_WRONG_DEVICE else []

@@ -1,4 +1,4 @@
-"""The lines of a program that a report names."""
+"""Finds the source lines of the user's program that a report should name."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _LIBRARIES = (
 _PROGRAMS = ("warp.examples.", "warp.tests.", "ovrtx_device.demo.")
 """The parts of those libraries that use them as a user would."""
 _RUNNERS = ("_pytest.", "unittest.", "runpy.", "multiprocessing.", "threading.", "concurrent.futures.")
-"""These start a test, a module, a process or a thread. A report's call stack ends below them."""
+"""Modules that start a test, a module, a process or a thread. A report's call stack omits them and their callers."""
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]|^<frozen ")
 _PYTHONS_OWN = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "scripts"))
 
@@ -30,7 +30,7 @@ class Site(NamedTuple):
     file: str
     line: int
     caller: Site | None = None
-    """If the line is in an installed package, the line of the program's own that led there."""
+    """If the line is in an installed package, the line of the program's own code that called into it."""
 
     @property
     def own(self) -> Site:
@@ -57,16 +57,19 @@ def text_of_line(line: dict[str, Any]) -> str:
 
 _SITES_KEPT = 10_000
 _sites: dict[object, tuple[Site, object]] = {}
-"""By code object and instruction, since finding a line is slow in a long function. The code is kept with its id."""
+"""A cache by code object and instruction, since finding a line number is slow in a long function.
+
+Each entry holds its code object, so that the id in its key cannot be reused.
+"""
 
 
-_passed_over: set[str] = set()  # installed files, of which a training run has dozens on its stack
+_passed_over: set[str] = set()  # installed files to skip; a training run has dozens on its stack
 _LIBRARY, _RUNNER, _USER = range(3)
 
 
 @functools.cache
 def _role_of(module: str | None) -> int:
-    """Code with no module was generated, as the launchers of ``torch.compile`` are."""
+    """Classify a module. Code with no module is generated library code, such as ``torch.compile``'s launchers."""
     name = f"{module}."
     if module is None or (name.startswith(_LIBRARIES) and not name.startswith(_PROGRAMS)):
         return _LIBRARY
@@ -108,7 +111,7 @@ def call_stack() -> tuple[Site, ...]:
 
 
 def _innermost(start: FrameType) -> FrameType:
-    """A library's own thread, such as the one that runs torch's backward pass, works for the main thread."""
+    """Return the innermost user frame. A thread with none, such as torch's backward pass, uses the main thread's."""
     return _user_frame(start) or _user_frame(sys._current_frames().get(threading.main_thread().ident or 0)) or start
 
 

@@ -1,4 +1,4 @@
-"""Checks each memory access that it is told of: the right device, still allocated, and in order."""
+"""Checks that each memory access is on the right device, to live memory, and ordered after conflicting accesses."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _KEEP_THE_TENSOR = (
 
 
 class RepeatedUses:
-    """Uses that one line repeats, such as an argument of a launch. Their accesses are made once, and then updated."""
+    """Uses that one source line repeats, such as a launch argument. Their accesses are created once, then updated."""
 
     __slots__ = ("accesses", "located", "operation")
 
@@ -52,12 +52,12 @@ class Tracker:
         self.left_open: dict[object, tuple[str, Site, str]] = {}
         self.operations = self.library_operations = 0
         self.seen_by_allocator: Clock = {}
-        """The work that torch's allocator has found finished. That lets it reuse memory, and orders nothing else."""
+        """The work that torch's allocator has seen finish. It allows torch to reuse memory, and orders nothing else."""
         self.muted: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        """A block in which this thread's calls of the CUDA driver are left out."""
+        """Returns a context manager inside which this thread's CUDA driver calls are ignored."""
         self._advice: Advice | None = None
         self._last_raced: dict[Site, int] = {}  # for each line, the last operation that was found to race with it
-        # For each stream that failed to wait for a timeline: how much work that had by then, and the finding.
+        # For each stream that failed to wait for a timeline: the timeline's length at that point, and the finding.
         self._missed_waits: dict[tuple[Stream | None, Timeline | None], tuple[int, Finding]] = {}
 
     def allocated(self, address: int, size: int, gpu: int | None, pool_stream: Stream | None = None) -> Buffer:
@@ -69,7 +69,11 @@ class Tracker:
         return buffer
 
     def freed(self, buffer: Buffer) -> None:
-        """Never raises, since it runs in ``__del__``. It orders nothing, so no verdict depends on the GC."""
+        """Record that ``buffer`` was freed, and report it if it is still in use.
+
+        This never raises, since it runs in ``__del__``. It adds no ordering, so no result depends on when the garbage
+        collector runs.
+        """
         site = user_site()
         if buffer.pooled and buffer.gpu is not None:  # the other kinds of free wait for the whole GPU
             gpu = buffer.gpu
@@ -87,14 +91,14 @@ class Tracker:
         buffer.history = History()
 
     def locate(self, stream: Stream | None, uses: Sequence[Use], site: Site | None = None) -> list[tuple[Use, Buffer]]:
-        """Pair each use with its allocation, and check that ``stream`` (the host, if ``None``) may touch that."""
+        """Pair each use with its allocation, and check that ``stream`` (the host, if ``None``) may access it."""
         located, find, gpu = [], self.buffers.find, stream and stream.gpu
         for use in uses:
             view = use.view
             if view.is_empty:
                 continue
             buffer = find(view.address)
-            if buffer is not None and not buffer.ended:  # a use after its end is one fault, and not a race as well
+            if buffer is not None and not buffer.ended:  # a use after free is not also reported as a race
                 located.append((use, buffer))
                 start, end = view.span
                 if buffer.gpu == gpu and buffer.address <= start and end <= buffer.address + buffer.size:
@@ -119,7 +123,7 @@ class Tracker:
                 self._report_race(buffer, races, access)
 
     def repeat(self, stream: Stream, parts: Sequence[RepeatedUses], site: Site) -> None:
-        """As ``record``, and several times quicker. A real program runs this loop for each array of each launch."""
+        """Like ``record``, but several times faster. A real program runs this loop for each array of each launch."""
         serial = self.operations = self.operations + 1
         timeline = self.ordering.enqueue(stream)
         count = timeline.length
@@ -138,7 +142,7 @@ class Tracker:
                     self._report_race(buffer, races, access)
 
     def record_host_write(self, buffer: Buffer, by: str, changed: NDArray[np.bool_]) -> None:
-        """Check a write to pinned memory that was only noticed afterwards. ``changed`` has one entry a byte."""
+        """Check a write to pinned memory that was only noticed afterwards. ``changed`` has one entry per byte."""
         operation, clock = self._begin(None, user_site(), None)
         access = Access(operation, buffer.whole, "written", by, buffer, None, _counts(changed, operation))
         if races := buffer.history.add(access, clock):
@@ -150,14 +154,14 @@ class Tracker:
 
     def report_left_open(self, opened_earlier: Container[object] = ()) -> None:
         if self.left_open:
-            gc.collect()  # what is merely waiting for the collector was not left open
+            gc.collect()  # an object that only awaits garbage collection was not left open
         for what, site, fix in [entry for key, entry in list(self.left_open.items()) if key not in opened_earlier]:
             headline = f"Left open at the end of the {self.findings.subject}: {what}."
             self.findings.record(headline, ("opened", site), fix=fix, kind="left-open")
 
     @contextlib.contextmanager
     def advised(self, advice: Advice) -> Iterator[None]:
-        """Report the accesses made inside the block in the words of ``advice``."""
+        """Use the call name and the fixes of ``advice`` to report the accesses made inside the block."""
         outer, self._advice = self._advice, advice
         try:
             yield
@@ -182,7 +186,7 @@ class Tracker:
             )
 
     def report_uncaptured(self, stream: Stream, captured: Stream, began: Site) -> None:
-        """Work went to ``stream`` during a capture that has no stream on its GPU."""
+        """Report work that was queued on ``stream`` during a capture that has no stream on that GPU."""
         self.findings.found(
             f"Wrong device: work on cuda:{stream.gpu} runs at once, and is in no graph, since the capture is on "
             f"cuda:{captured.gpu}.",
@@ -220,7 +224,7 @@ class Tracker:
             findings.found(headline, origin, step, fix=buffer.wrong_device_fix or _ONE_DEVICE, kind="wrong-device")
         start, end = use.view.span
         if start < buffer.address or end > buffer.address + buffer.size:
-            # A simulation cannot go on from here: the work would write over the host's own memory.
+            # A simulation cannot continue: the work would overwrite unrelated host memory.
             report = findings.fail if findings.subject == "simulation" else findings.found
             fix = "Check the shape and strides that were given with the pointer."
             report(f"Out of bounds: a view reaches outside {buffer}.", origin, step, fix=fix, kind="out-of-bounds")
@@ -237,12 +241,12 @@ class Tracker:
                 self._report_possible_race(buffer, _latest(races), later)
             return
         races = certain
-        # ovstage happens to work on the default stream, which hides a missing fence for as long as that lasts.
+        # ovstage happens to work on the default stream, which hides a missing fence. It does not promise to.
         gpu = stream.gpu if stream is not None and advice is not None and advice.if_early else None
         plain = [race for race in races if gpu is None or not self._default_stream_waits(gpu, race)]
         earlier = _latest(plain or races)
         if self._last_raced.get(earlier.operation.site) == later.operation.serial:
-            return  # two operations may share many arrays, and count as one race
+            return  # two operations count as one race, however many arrays they share
         self._last_raced[earlier.operation.site] = later.operation.serial
         kind, headline, fix = "race", f"Race on {buffer}: nothing orders these two.", _fix_for_race(earlier, later)
         steps = [earlier.step(), later.step()]
@@ -259,7 +263,7 @@ class Tracker:
             if len(self._missed_waits) >= _MISSED_WAITS_KEPT:
                 self._missed_waits.clear()
             self._missed_waits[stream, timeline] = (timeline.length, finding)
-        self.findings.raise_unless_heard(finding)
+        self.findings.raise_if_no_listener(finding)
 
     def _is_safe_reuse(self, earlier: Access, buffer: Buffer) -> bool:
         may_be_another_tensor = earlier.owner is not buffer or not buffer.is_indexed
@@ -276,7 +280,7 @@ class Tracker:
         )
 
     def _missed_wait_for(self, access: Access, streams: list[Stream | None]) -> Finding | None:
-        """The race whose missing wait, on one of ``streams``, would have covered ``access`` too."""
+        """Return the race, if any, whose missing wait on one of ``streams`` would have covered ``access`` too."""
         missed = (self._missed_waits.get((stream, access.operation.timeline)) for stream in streams)
         return next((finding for length, finding in filter(None, missed) if access.operation.count <= length), None)
 

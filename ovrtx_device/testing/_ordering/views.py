@@ -1,4 +1,4 @@
-"""The bytes that a strided array covers, and whether two such arrays share any."""
+"""Describes the bytes that a strided array covers, and tests whether two such arrays overlap."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_MOST_WORK: Any = 100_000  # for NumPy's exact overlap test, which can take exponential time
+_MAX_OVERLAP_WORK: Any = 100_000  # for NumPy's exact overlap test, which can take exponential time
 
 
 class View(NamedTuple):
@@ -43,7 +43,7 @@ class View(NamedTuple):
         if end <= other_start or other_end <= start:
             return False
         try:
-            return self.address == other.address or np.shares_memory(_layout(self), _layout(other), _MOST_WORK)
+            return self.address == other.address or np.shares_memory(_layout(self), _layout(other), _MAX_OVERLAP_WORK)
         except np.exceptions.TooHardError:
             return True
 

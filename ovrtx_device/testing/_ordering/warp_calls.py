@@ -1,6 +1,6 @@
-"""What Warp's native calls touch, other than launches. No memory is read here.
+"""Describes the memory that Warp's native calls read and write, except for kernel launches.
 
-Each of them works on the current stream of its GPU.
+Each of these calls works on the current stream of its GPU. No memory is read here.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ class NativeCall:
         self.name, self.by, self._describe, self._groups = name, by, describe, groups
         self.takes_context = bool(_TAKES_A_CONTEXT.match(name))
         self.takes_id = not self.takes_context and bool(_TAKES_AN_ID.match(name))
-        """The first argument is a context, or the id of something on a GPU. If neither, the current GPU does it."""
+        """Whether the first argument is a geometry's id. With neither an id nor a context, the current GPU is used."""
 
     def uses(self, memory: WarpMemory, args: Sequence[Any]) -> list[Use]:
         touched = self._describe(self, memory, *self._groups, *args)
@@ -116,7 +116,7 @@ def _run_lengths(call: NativeCall, memory: WarpMemory, *args: int) -> _Touched:
 
 
 def _sparse(call: NativeCall, memory: WarpMemory, name: str, *args: Any) -> list[Use]:
-    """The lengths of these arrays lie in GPU memory, so each counts as a pointer. Outputs come after the inputs."""
+    """The array lengths are in GPU memory, so each array counts as a bare pointer. Outputs follow the inputs."""
     first_output = {"transpose": 6, "matrix_from_triplets": 11}.get(name, 0)
     kept = (13, 14, 15) if name == "matrix_from_triplets" and args[10] else (14,)  # a masked topology is an input
     uses = []

@@ -1,4 +1,4 @@
-"""The meshes, BVHs, hash grids and volumes on the GPUs, and the memory that each id stands for."""
+"""Tracks Warp's meshes, BVHs, hash grids and volumes, and the GPU memory that each id refers to."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ovrtx_device.testing._ordering.accesses import View
 
 CREATES = re.compile(r"(mesh|bvh|hash_grid|volume)_(create|(index_)?from_\w+)_device")
 DESTROYS = re.compile(r"(mesh|bvh|hash_grid|volume)_destroy_device")
-"""Native calls, named without ``wp_``. The first returns an id, and the second takes it as its first argument."""
+"""Native call names, without ``wp_``. ``CREATES`` calls return an id, and ``DESTROYS`` calls take it first."""
 
 _KINDS = {"mesh": "mesh", "bvh": "BVH", "hash_grid": "hash grid", "volume": "volume"}
 
@@ -27,23 +27,23 @@ class Geometry:
     queries_read_arrays: bool = True
 
     def replace_array(self, name: str, args: Sequence[Any]) -> None:
-        """Follow a native call that may give a mesh other points or velocities."""
+        """Update ``arrays`` if the native call replaces a mesh's points or velocities."""
         if found := re.fullmatch(r"mesh_set_(\w+)_device", name):
             self.arrays[found[1]] = view_of(args[1], 12)
 
 
 def created_geometry(name: str, args: Sequence[Any], new_id: int, core: Any) -> Geometry:
-    """What a call that matches ``CREATES`` made. ``core`` is Warp's native library."""
+    """Describe the result of a call that matches ``CREATES``. ``core`` is Warp's native library."""
     kind = next(kind for prefix, kind in _KINDS.items() if name.startswith(prefix))
     size = ctypes.c_uint64(1)
     if kind == "volume":
         core.wp_volume_get_buffer_info(new_id, ctypes.byref(ctypes.c_void_p()), ctypes.byref(size))
-    # A leaf with one item holds that item's bounds itself.
+    # A BVH leaf with one item stores that item's bounds, so queries do not read the caller's arrays.
     return Geometry(kind, View.of_bytes(new_id, size.value), given_arrays(name, args), kind != "BVH" or args[6] > 1)
 
 
 def given_arrays(name: str, args: Sequence[Any]) -> dict[str, View]:
-    """The arrays that a new mesh or BVH goes on referring to."""
+    """The arrays that a new mesh or BVH keeps referring to after the call."""
     if name == "mesh_create_device":
         return {"points": view_of(args[1], 12), "velocities": view_of(args[2], 12), "indices": view_of(args[3], 4)}
     if name == "bvh_create_device":

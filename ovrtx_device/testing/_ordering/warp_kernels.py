@@ -1,4 +1,4 @@
-"""What a Warp kernel touches, given the arguments of one launch."""
+"""Works out which memory a Warp kernel reads and writes, given the arguments of one launch."""
 
 from __future__ import annotations
 
@@ -24,23 +24,23 @@ _ADDRESSES = range(1 << 16, 1 << 62)  # outside it, an id is a placeholder such 
 
 @dataclass
 class WarpMemory:
-    """What a watcher knows of the GPUs' memory, to tell what an integer or a pointer leads to."""
+    """The known allocations and geometries, used to find what an integer or a pointer argument refers to."""
 
     buffers: BufferIndex
     read: Callable[[View], NDArray[np.uint8] | None] = lambda view: None
-    """A view's bytes, one row an element, if they can be read. Ids and arrays inside arrays are then followed."""
+    """Returns a view's bytes, one row per element, or ``None``. It is used to follow ids and arrays inside arrays."""
     geometries: dict[int, Geometry] = field(default_factory=dict)
-    """By id. The watcher adds and removes them."""
+    """The geometries by id. The watcher adds and removes them."""
 
     def pointer_uses(self, address: int, by: str, **how: Any) -> list[Use]:
-        """Only the first byte is known to be used. What else is written shows when memory is compared."""
+        """Return a pointer's uses. Only its first byte is surely used; other writes are found by comparing memory."""
         buffer = self.buffers.find(address)
         rest = View.of_bytes(address, buffer.address + buffer.size - address if buffer else 0)
         return [Use(View.of_bytes(address, 1), by, **how), Use(rest, by, exact=False, atomic=how.get("atomic"))]
 
 
 def array_uses(array: Any, item_size: int, by: str, **how: Any) -> list[Use]:
-    """The uses of an array in the form that Warp gives its native library. A Fabric array has none that show."""
+    """The uses of an array as Warp passes it to native code. A Fabric array's uses cannot be seen."""
     if isinstance(array, types.indexedarray_t):
         indices = [View(ptr, (n,), (4,), 4) for ptr, n in zip(array.indices, array.shape, strict=True) if ptr]
         data = array_uses(array.data, item_size, by, **{**how, "exact": False})
@@ -61,7 +61,7 @@ class KernelPlan:
         self.usage: Usage = usage_of(_source(kernel.adj), {p: n if isinstance(n, int) else 1 for p, n in axes.items()})
         self.cooperates, self._follows_integers = self.usage.cooperates, self.usage.follows_integers
         self._reads_velocities = bool(self.usage.builtins & {"mesh_get", "mesh_get_velocity", "mesh_eval_velocity"})
-        self._hows = {path: self._how(path) for path in axes}
+        self._access_modes = {path: self._access_mode(path) for path in axes}
         self.has_fabric_arrays = any("fabric" in type(kind.__ctype__()).__name__ for kind in self._arrays.values())
 
     def unpack(self, pointers: Any, adjoint: bool = False) -> list[Any]:
@@ -75,10 +75,13 @@ class KernelPlan:
         return structs
 
     def uses(self, memory: WarpMemory, arguments: Any, adjoints: Any = None, *, only: str = "") -> list[Use]:
-        """``arguments`` and ``adjoints`` have an attribute for each of the kernel's parameters, or for ``only`` one."""
+        """Return a launch's uses, or only those of the parameter named ``only``.
+
+        ``arguments`` and ``adjoints`` have an attribute for each of those parameters.
+        """
         uses: list[Use] = []
         name = f"kernel {self.name}" if adjoints is None else f"the adjoint of kernel {self.name}"
-        for path, how in self._hows.items():
+        for path, how in self._access_modes.items():
             if only and path[0] != only:
                 continue
             value, by = functools.reduce(getattr, path, arguments), f"{name} (argument '{'.'.join(path)}')"
@@ -89,7 +92,7 @@ class KernelPlan:
             dtype = self._arrays[path].dtype
             size = types.type_size_in_bytes(dtype)
             if primal.get("atomic") and _is_single(value):
-                # A kernel that looks at a counter while its own threads update it tolerates other updates too.
+                # A kernel that reads a counter while its own threads update it tolerates other updates too.
                 primal = primal | {"reads": False}
             uses += array_uses(value, size, by, exact=False, **primal)
             if how["reads"] and isinstance(value, types.array_t):
@@ -104,7 +107,7 @@ class KernelPlan:
         backward = [(name, types.array_t if (name,) in self._arrays else kind) for name, kind in forward]
         return [type("Arguments", (ctypes.Structure,), {"_fields_": fields}) for fields in (forward, backward)]
 
-    def _how(self, path: Path) -> dict[str, Any]:
+    def _access_mode(self, path: Path) -> dict[str, Any]:
         operations = [operation for operation, paths in self.usage.atomics.items() if path in paths]
         stores = path in self.usage.stores
         atomic = operations[0] if len(operations) == 1 and not stores else None
@@ -127,8 +130,8 @@ class KernelPlan:
         return uses
 
     def _uses_inside(self, memory: WarpMemory, view: View, dtype: Any, by: str) -> list[Use]:
-        """What the elements of an array lead to. Some may never be used, so only what still exists counts."""
-        ids, arrays = _leads(dtype)
+        """Return the uses of ids and arrays stored in an array. Some may be unused, so freed ones are skipped."""
+        ids, arrays = _id_and_array_offsets(dtype)
         ids = ids if self._follows_integers and memory.geometries else []
         if not (ids or arrays) or (rows := memory.read(view)) is None:
             return []
@@ -148,7 +151,7 @@ def _is_single(array: Any) -> bool:
 
 
 def _gradient_uses(array: Any, adjoint: Any, size: int, by: str, how: dict[str, Any]) -> list[Use]:
-    """The gradient of what was loaded is added to. That of what was stored is read, and cleared."""
+    """An adjoint kernel adds to the gradient of a loaded array, and reads and clears that of a stored array."""
     array, adjoint = (a.data if isinstance(a, types.indexedarray_t) else a for a in (array, adjoint))
     if not isinstance(array, types.array_t):
         return []
@@ -177,8 +180,8 @@ def _members(kind: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 @functools.lru_cache(256)
-def _leads(dtype: Any) -> tuple[list[int], list[tuple[int, int]]]:
-    """The offsets in an element of what may be an id, and of each array with the size of its own elements."""
+def _id_and_array_offsets(dtype: Any) -> tuple[list[int], list[tuple[int, int]]]:
+    """Return the offsets of possible ids in an element, and the offset and item size of each array in it."""
     ids, arrays = [], []
     for path, kind in _members(dtype, ()):
         offset, owner = 0, dtype

@@ -1,4 +1,4 @@
-"""What the description of ovrtx's and ovstage's calls needs from whoever watches the program."""
+"""The interface that the ovrtx and ovstage models need, which the simulation and the checker both implement."""
 
 from __future__ import annotations
 
@@ -14,18 +14,18 @@ class Watcher(Protocol):
     def tracker(self) -> Tracker: ...
 
     def stream(self, handle: int | None, gpu: int | None = None) -> Stream:
-        """The stream behind a caller's handle. 0 and 1 mean the default stream of ``gpu``."""
+        """Return the stream for a caller's handle. 0 and 1 mean the default stream of ``gpu``."""
 
     def event(self, handle: int) -> Event:
-        """The event behind a handle. On a real GPU one that is new, such as ovrtx's own, has recorded nothing."""
+        """Return the event for a handle. On a real GPU an unknown event, such as ovrtx's own, counts as unrecorded."""
 
     def host_wait(self, clock: Clock) -> None: ...
 
     def adopt(self, address: int, size: int, gpu: int | None) -> None:
-        """Note memory that a library lends out. It has no history, whatever lay at that address before."""
+        """Register memory that a library lends to the caller. Earlier accesses at that address are forgotten."""
 
     def guarded(self) -> AbstractContextManager[object]:
-        """A block of bookkeeping. On a real GPU an exception in it stops the checking, and not the program."""
+        """Return a context for bookkeeping. On a real GPU an exception in it stops the check, but not the program."""
 
 
 watchers: list[Watcher] = []

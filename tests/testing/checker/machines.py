@@ -1,4 +1,4 @@
-"""What the checker's tests run on: a real GPU, or the simulated driver with stand-ins for CUDA and torch."""
+"""Test machines for the checker: a real GPU, or the simulated driver with stand-ins for CUDA and torch."""
 
 import contextlib
 import weakref
@@ -26,7 +26,7 @@ class CudaWithoutCupti(Cuda):
 
 
 class SimulatedCuda(CudaWithoutCupti):
-    """Answers as the real driver was seen to, from the simulation's own records."""
+    """Answers the checker's queries from the simulation's records, as the real driver was observed to answer them."""
 
     def __init__(self, driver):
         self.driver, self.others = driver, []
@@ -65,10 +65,10 @@ class Machine:
 
 @contextlib.contextmanager
 def simulated_machine():
-    """Two simulated GPUs, with the few things added in which Warp's real native library differs."""
+    """Two simulated GPUs, patched where the checker relies on behaviour that only Warp's real native library has."""
     with simulated_gpus(2) as gpus, mock.patch.object(EntryPoint, "__hash__", lambda entry: hash(entry.kernel)):
         driver, core = running_driver(), context.runtime.core
-        driver.tracker.findings.listener = lambda finding: None  # only the checker judges
+        driver.tracker.findings.listener = lambda finding: None  # ignore the simulation's own findings
         core.wp_cuda_context_get_device_ordinal = driver.gpu_of
         core.wp_cuda_context_get_stream = lambda ctx: driver.current_handles[driver.gpu_of(ctx)]
         core.wp_cuda_stream_query = core.wp_cuda_event_query = lambda handle: 0  # a GPU that is always done
@@ -198,7 +198,7 @@ class TorchStandIn:
         return wp.to_torch(wp.array(ptr=array.ptr, shape=array.shape, dtype=array.dtype, device="cpu"))
 
     def reallocate(self, tensors):
-        running_watcher().tell(lambda: None)  # which files the backlog, and so gives the tensor its callback
+        running_watcher().tell(lambda: None)  # flushes the backlog, which registers the tensor's free callback
         for reference in weakref.getweakrefs(tensors[0].untyped_storage()):
             if reference.__callback__:
                 reference.__callback__(reference)

@@ -1,4 +1,4 @@
-"""Plays calls of the CUDA driver into the checker's real callback, as CUPTI would, with no GPU."""
+"""Feeds scripted CUDA driver calls to the checker's real callback, as CUPTI would, with no GPU."""
 
 import contextlib
 import ctypes
@@ -40,7 +40,7 @@ def _pack(values, kept):
 
 
 class PlayedDriver:
-    """Stands in for CUPTI. ``driver.cuEventRecord(event, stream)`` makes that call, in the name of ``caller``."""
+    """Stands in for CUPTI. ``driver.cuEventRecord(event, stream)`` makes that call, as if from ``caller``."""
 
     def __init__(self, monkeypatch):
         self.caller, self.callback, self.capturing, self.host_functions = "CuPy", None, set(), []

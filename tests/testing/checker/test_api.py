@@ -1,4 +1,4 @@
-"""``checked_gpus``: what it raises and reports, what it refuses, and that it survives its own faults."""
+"""Tests what ``checked_gpus`` raises, reports and refuses, and that its own errors do not stop the program."""
 
 import contextlib
 import gc
@@ -43,7 +43,7 @@ def race(device):
 KNOWN = race.__code__.co_firstlineno + 3
 
 
-def test_the_block_runs_on_and_then_raises(gpu):
+def test_a_race_is_raised_only_after_the_block_has_finished(gpu):
     with pytest.raises(SimulationError, match="Race on") as caught, checked_gpus() as report:
         values = race(gpu)
     assert values == [1] * 8
@@ -53,7 +53,7 @@ def test_the_block_runs_on_and_then_raises(gpu):
     assert [(step["file"], step["line"]) for step in finding["steps"]] == [(__file__, KNOWN), (__file__, KNOWN + 1)]
 
 
-def test_the_blocks_own_exception_keeps_its_place_and_carries_the_finding(gpu):
+def test_the_blocks_own_exception_propagates_with_the_finding_as_a_note(gpu):
     with pytest.raises(KeyError) as caught, checked_gpus():
         race(gpu)
         raise KeyError
@@ -85,13 +85,13 @@ def test_an_empty_text_would_accept_everything_and_is_refused(text):
         pass
 
 
-def test_it_is_refused_with_no_gpu(monkeypatch):
+def test_checked_gpus_raises_without_a_gpu(monkeypatch):
     monkeypatch.setattr(wp, "is_cuda_available", lambda: False)
     with pytest.raises(RuntimeError, match=r"needs a GPU.*simulated_gpus"), checked_gpus():
         pass
 
 
-def test_it_is_refused_inside_a_simulation():
+def test_checked_gpus_raises_inside_a_simulation():
     with simulated_gpus(), pytest.raises(RuntimeError, match="checked already"), checked_gpus():
         pass
 
@@ -102,14 +102,14 @@ def test_checks_do_not_nest(gpu):
 
 
 @pytest.mark.gpu
-def test_a_simulation_inside_a_check_is_left_to_itself():
+def test_a_check_ignores_the_work_of_a_nested_simulation():
     with checked_gpus() as report, pytest.raises(SimulationError), simulated_gpus() as gpus:
         race(gpus.devices[0])
     assert not report["watched"]
 
 
 @pytest.mark.parametrize("collecting", [True, False])
-def test_everything_is_as_it_was_afterwards(gpu, collecting):
+def test_the_patches_and_the_gc_state_are_restored_after_a_check(gpu, collecting):
     def state():
         return context.runtime.core, dict(vars(types.array)), sys.meta_path[:], gc.isenabled()
 
@@ -160,7 +160,7 @@ def test_a_warp_without_the_known_hooks_gets_a_message(gpu, monkeypatch):
             pass
 
 
-def test_a_newer_warp_and_what_cannot_be_seen_without_the_driver_are_named(machine, gpu, monkeypatch):
+def test_the_report_names_an_untested_warp_and_libraries_unseen_without_cupti(machine, gpu, monkeypatch):
     monkeypatch.setattr(wp, "__version__", "1.99.0.dev1")
     monkeypatch.setitem(sys.modules, "cupy", object())
     with checked_gpus() as report:

@@ -1,4 +1,4 @@
-"""Libraries that only the CUDA driver shows. Short sequences of its calls are played into the real callback."""
+"""Tests the checking of libraries without hooks, by feeding scripted CUDA driver calls to the real callback."""
 
 import contextlib
 import ctypes
@@ -43,7 +43,7 @@ def driver(two_gpus, monkeypatch):
 
 @contextlib.contextmanager
 def scene(driver, *kinds, unseen=0):
-    """A Warp stream, the handle of another library's stream, and two settled arrays."""
+    """A Warp stream, the handle of another library's stream, and two arrays with no pending work."""
     with driver.machine.checked(*filter(None, kinds), unseen=unseen) as driver.report:
         a, b, ours, theirs = wp.zeros(8), wp.zeros(8), non_blocking_stream(driver.machine.device), driver.handle()
         driver.cuStreamCreate([theirs], 1)
@@ -110,7 +110,7 @@ NON_FENCES = {
 
 
 @pytest.mark.parametrize("name", [*FENCES, *NON_FENCES])
-def test_what_orders_a_foreign_kernel_behind_warp(driver, name):
+def test_only_a_real_fence_orders_another_librarys_kernel_after_warp(driver, name):
     with scene(driver, name in NON_FENCES and "race") as (ours, theirs, a, _):
         fill(a, ours)
         (FENCES | NON_FENCES)[name](driver, ours.cuda_stream, theirs)
@@ -157,7 +157,7 @@ def test_a_race_needs_one_side_that_is_known_to_write(driver, name, warp_writes)
 
 
 @pytest.mark.parametrize(("count", "kind"), [(4, None), (5, "race")])
-def test_a_fill_reaches_as_far_as_its_elements(driver, count, kind):
+def test_a_memset_covers_exactly_its_element_count(driver, count, kind):
     with scene(driver, kind) as (ours, theirs, a, _):
         driver.cuMemsetD32Async(a.ptr, 0, count, theirs)
         wp.launch(kernels.fill, 4, [a[4:], 1.0], stream=ours)
@@ -179,7 +179,7 @@ def test_a_possible_race_is_printed_fails_nothing_and_hides_no_race(driver, monk
 
 
 @pytest.mark.parametrize(("caller", "kind"), [("JAX", None), ("NCCL", None), ("CuPy", "race")])
-def test_only_a_library_whose_streams_are_its_own_is_trusted_with_them(driver, caller, kind):
+def test_only_jax_and_nccl_are_trusted_to_order_their_own_streams(driver, caller, kind):
     driver.caller = caller
     with scene(driver, kind) as (_, theirs, a, _):
         driver.launch(theirs, a.ptr)
@@ -187,7 +187,7 @@ def test_only_a_library_whose_streams_are_its_own_is_trusted_with_them(driver, c
 
 
 @pytest.mark.parametrize(("inside_a_struct", "kind"), [(True, None), (False, "used-after-end")])
-def test_a_dangling_address_counts_unless_it_may_be_a_leftover(driver, inside_a_struct, kind):
+def test_a_dangling_address_is_reported_unless_it_is_inside_a_struct(driver, inside_a_struct, kind):
     with scene(driver, kind) as (_, theirs, _, _):
         address = wp.zeros(8).ptr
         driver.launch(theirs, [0, address] if inside_a_struct else address)
@@ -223,8 +223,8 @@ def test_a_threads_calls_are_read_while_the_main_thread_is_blocked(driver):
     assert len(found) == 1
 
 
-def test_the_callback_needs_neither_pythons_lock_nor_the_checkers(driver):
-    """This thread keeps both, and waits for a native thread that reports a host function."""
+def test_the_callback_needs_neither_the_gil_nor_the_checkers_lock(driver):
+    """This thread holds both locks while it waits for a native thread that reports a host function."""
     libc, thread = ctypes.PyDLL(None), ctypes.c_uint64()
     with scene(driver) as (ours, theirs, a, _):
         fill(a, ours)
@@ -248,7 +248,7 @@ def captured(driver, stream, work):
 
 
 @pytest.mark.parametrize("replayed", [True, False])
-def test_a_capture_touches_nothing_and_its_replay_does(driver, replayed):
+def test_captured_work_accesses_memory_only_when_replayed(driver, replayed):
     with scene(driver, replayed and "race") as (ours, theirs, a, _):
         fill(a, ours)
         graph = captured(driver, theirs, lambda: driver.launch(theirs, a.ptr))
@@ -268,7 +268,7 @@ def test_only_an_external_event_is_recorded_by_a_replay(driver, external):
         fill(a, ours)
 
 
-def test_a_capture_that_fails_is_over(driver):
+def test_work_after_a_failed_capture_is_checked_as_uncaptured(driver):
     with scene(driver, "race") as (ours, theirs, a, _):
         driver.cuStreamBeginCapture_v2(theirs, 0)
         driver.cuStreamEndCapture(theirs, [0], result=901)
@@ -279,7 +279,7 @@ def test_a_capture_that_fails_is_over(driver):
 @pytest.mark.parametrize("repointed", [True, False])
 @pytest.mark.parametrize("nested", [True, False])
 @pytest.mark.parametrize("calls", ["for each type of node", "for any node"])
-def test_a_graph_that_is_built_node_by_node(driver, calls, nested, repointed):
+def test_a_graph_built_node_by_node_is_checked_with_its_current_arguments(driver, calls, nested, repointed):
     def kernel_node(array):
         kernel, arguments = driver.kernel(array.ptr)
         return [kernel, 1, 1, 1, 1, arguments, 0, 0]
@@ -303,7 +303,7 @@ def test_a_graph_that_is_built_node_by_node(driver, calls, nested, repointed):
         driver.cuGraphLaunch(executable, theirs)
 
 
-def test_what_is_not_understood_is_named_and_a_wait_for_a_value_gives_no_false_alarm(driver):
+def test_unsupported_calls_are_listed_and_a_wait_for_a_value_gives_no_false_alarm(driver):
     with scene(driver, unseen=4) as (ours, theirs, a, _):
         fill(a, ours)
         driver.cuStreamWaitValue32_v2(theirs, a.ptr, 1, 0)
@@ -322,7 +322,7 @@ def test_what_is_not_understood_is_named_and_a_wait_for_a_value_gives_no_false_a
 @pytest.mark.torch
 @pytest.mark.parametrize("recorded", [True, False])
 def test_torch_may_reuse_memory_once_its_allocator_has_seen_the_work_end(driver, monkeypatch, recorded):
-    """That is all that shows of the record_stream that autograd and NCCL call."""
+    """The allocator's event query is the only visible effect of the record_stream that autograd and NCCL call."""
     t = TorchStandIn(driver.machine.cuda, monkeypatch)
     with scene(driver, not recorded and "freed-in-use"):
         tensors, side = [t.zeros(8)], t.Stream()
@@ -337,7 +337,7 @@ def test_torch_may_reuse_memory_once_its_allocator_has_seen_the_work_end(driver,
 
 @pytest.mark.torch
 @both_ways
-def test_an_operator_is_described_once_and_its_wait_comes_after_it(driver, monkeypatch, fenced):
+def test_an_operators_work_is_recorded_once_and_before_its_wait(driver, monkeypatch, fenced):
     def in_item(stream):
         driver.launch(driver.handle(), tensor.data_ptr())
         if fenced:
@@ -433,7 +433,7 @@ def test_calls_that_were_lost_end_the_check(driver):
     assert "faster than they could be read" in report.fault
 
 
-def test_the_checker_keeps_no_more_as_the_frames_go_by(driver):
+def test_the_checkers_memory_does_not_grow_with_driver_calls(driver):
     def objects_after(frames):
         for _ in range(frames):
             stream, event = driver.handle(), driver.handle()
@@ -464,7 +464,7 @@ def test_the_checker_keeps_no_more_as_the_frames_go_by(driver):
         ("/work/ovrtx/build/libmine.so.1", "libmine"),
     ],
 )
-def test_a_library_is_known_by_its_file(path, library):
+def test_a_library_is_identified_by_its_file_path(path, library):
     assert cupti.library_at(path) == library
 
 

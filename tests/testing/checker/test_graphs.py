@@ -1,4 +1,4 @@
-"""Watching Warp's graphs: a capture touches nothing, and each replay touches what was captured."""
+"""Tests the checking of Warp graphs: a capture accesses no memory, and each replay makes the captured accesses."""
 
 import pytest
 import warp as wp
@@ -33,7 +33,7 @@ def test_a_replay_is_checked_like_its_launches_and_a_capture_is_not(machine, fen
 
 
 @both_ways
-def test_two_branches_of_one_graph(machine, fenced):
+def test_two_branches_of_one_graph_race_unless_fenced(machine, fenced):
     def branches():
         second.wait_stream(first)
         wp.launch(kernels.fill, 8, [a, 1.0], stream=second)
@@ -49,7 +49,7 @@ def test_two_branches_of_one_graph(machine, fenced):
 
 
 @both_ways
-def test_the_buffer_that_a_captured_fill_is_pointed_at(machine, fenced):
+def test_a_captured_fill_counts_as_a_write_to_its_current_buffer(machine, fenced):
     with (
         two_streams(machine, not fenced and "race") as (first, second, a, b),
         wp.ScopedStream(first),
@@ -90,7 +90,7 @@ def test_an_external_event_orders_two_graphs(machine, fenced):
 
 @both_ways
 @pytest.mark.parametrize("touched", ["the condition", "the child graph's array"])
-def test_a_conditional_node(machine, fenced, touched):
+def test_a_conditional_node_accesses_its_condition_and_its_bodys_arrays(machine, fenced, touched):
     with two_streams(machine, not fenced and "race") as (first, second, a, _):
         condition = wp.ones(1, dtype=int)
         wp.synchronize()
@@ -105,7 +105,7 @@ def test_a_conditional_node(machine, fenced, touched):
 
 
 @both_ways
-def test_a_stream_that_is_first_met_inside_a_capture(machine, fenced):
+def test_a_stream_first_seen_in_a_capture_is_later_recognised_as_blocking(machine, fenced):
     older = wp.Stream()
     with two_streams(machine, not fenced and "race") as (first, _, a, b):
         captured(first, lambda: (older.wait_stream(first), wp.copy(b, a, stream=older), first.wait_stream(older)))
@@ -121,7 +121,7 @@ def test_one_graph_never_races_with_itself(machine):
 
 
 @pytest.mark.parametrize("kept", [True, False])
-def test_replaying_a_graph_whose_array_was_freed(two_gpus, kept):
+def test_replaying_a_graph_whose_array_was_freed_is_reported(two_gpus, kept):
     with two_streams(two_gpus, not kept and "used-after-end") as (first, _, _, _):
         arrays = [wp.zeros(8)]
         wp.synchronize()

@@ -1,4 +1,4 @@
-"""Hand-offs to ovrtx (the gallery, against its double) and to real ovstage, as the checker sees them."""
+"""Tests the checking of hand-offs to real ovstage, and to the ovrtx double with the gallery's renderers."""
 
 import gc
 import re
@@ -15,7 +15,7 @@ from tests.testing import gallery as g
 from tests.testing import kernels
 from tests.testing.checker.machines import story
 
-# The wrong renderer, its twin, the kind of finding, and words from its report.
+# The wrong renderer, its corrected twin, the kind of finding, and words from its report.
 STREAM_CASES = [
     (g.leaves_the_with_block, g.unmaps_with_a_fence, "race", "kernel move.*ovrtx's commit.*sends no fence"),
     (g.passes_handle_zero_on, g.turns_handle_zero_into_one, "default-stream-order", "Fix: Handle 0"),
@@ -43,7 +43,7 @@ def cases(table):
 
 
 def frames(machine, device, renderer, count, *kinds):
-    """What arrived in each frame, and the report."""
+    """Run ``count`` frames. Return the frame number that arrived in each, and the text of the report."""
     arrived, stream = [], non_blocking_stream(device)
     with ovrtx_doubles() as doubles, machine.checked(*kinds) as report:
         rig = g.Rig(doubles, device)
@@ -68,7 +68,7 @@ def test_the_wrong_renderer_is_named_and_its_twin_is_clean(machine, wrong, twin,
         assert arrived[1:] != [2, 3, 4, 5, 6]  # the first frame loads kernels, which may synchronise
 
 
-def test_images_that_were_read_leave_nothing_behind(two_gpus):
+def test_reading_images_does_not_grow_the_gpus_clock(two_gpus):
     with ovrtx_doubles() as doubles, two_gpus.checked():
         rig = g.Rig(doubles, two_gpus.device)
         for _ in range(30):
@@ -77,7 +77,7 @@ def test_images_that_were_read_leave_nothing_behind(two_gpus):
 
 
 @cases(TWO_GPU_CASES)
-def test_a_hand_off_on_the_wrong_gpu(two_gpus, wrong, twin, kind, words):
+def test_a_hand_off_on_the_wrong_gpu_is_reported(two_gpus, wrong, twin, kind, words):
     device = wp.get_device("cuda:1")
     assert frames(two_gpus, device, twin, 2)[0] == [1, 2]
     assert re.search(words, frames(two_gpus, device, wrong, 2, kind)[1], re.DOTALL)
@@ -85,7 +85,7 @@ def test_a_hand_off_on_the_wrong_gpu(two_gpus, wrong, twin, kind, words):
 
 @pytest.fixture
 def ovstage(machine):
-    """Real ovstage. On simulated GPUs the doubles carry its data over the host."""
+    """Real ovstage. On simulated GPUs the doubles copy its data through host memory."""
     with ovrtx_doubles() as doubles:
         yield doubles.ovstage
 
@@ -100,7 +100,7 @@ def ovstage(machine):
         ("unfenced, exported afresh", "default-stream-order"),
     ],
 )
-def test_a_write_to_ovstage(machine, ovstage, how, kind):
+def test_a_write_to_ovstage_is_reported_unless_fenced(machine, ovstage, how, kind):
     device, arrived = machine.device, []
     stream = device.stream if "own" in how else non_blocking_stream(device)
     with (

@@ -1,4 +1,4 @@
-"""CuPy, Triton, torch.compile, NCCL and JAX on a real GPU, where only the driver shows their work."""
+"""Tests CuPy, Triton, torch.compile, NCCL and JAX on a real GPU, where the checker sees only their driver calls."""
 
 import ctypes
 import json
@@ -114,7 +114,7 @@ READERS = {
 @needs("triton")
 @both_ways
 @pytest.mark.parametrize("name", READERS)
-def test_another_library_reads_what_warp_is_still_writing(name, fenced):
+def test_another_librarys_read_races_with_a_warp_write_unless_fenced(name, fenced):
     machine, seen = Machine(), []
     with wp.ScopedDevice(machine.device), machine.checked(*["race"] * (not fenced)) as report:
         array, late = wp.zeros(8), non_blocking_stream(machine.device)
@@ -274,7 +274,7 @@ def test_a_correct_program_prints_the_same_and_raises_no_alarm(tmp_path, name):
     assert bool(report["warnings"]) == ("profiler" in name), story(checked)
 
 
-def test_a_check_inside_another_tools_subscription_runs_on_its_hooks():
+def test_a_check_falls_back_to_its_hooks_if_another_tool_holds_cupti():
     from ovrtx_device.testing._checker.cupti import Cupti
 
     nothing = ctypes.CFUNCTYPE(None)(lambda: None)

@@ -1,4 +1,4 @@
-"""``--check-gpus`` and ``--simulate-gpus``, in a pytest of its own."""
+"""Tests ``--check-gpus`` and ``--simulate-gpus`` by running pytest in a subprocess."""
 
 import os
 import re

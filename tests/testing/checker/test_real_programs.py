@@ -1,4 +1,4 @@
-"""Other people's programs and our own, unchanged, under the checker: no false alarm, and planted faults found."""
+"""Runs unchanged programs under the checker, which must give no false alarm and must find planted faults."""
 
 import importlib
 import importlib.util
@@ -44,7 +44,7 @@ def test_our_programs_raise_no_alarm(tmp_path, program):
 
 
 @pytest.mark.gpu
-def test_our_gpu_tests_raise_no_alarm_outside_their_controls():
+def test_our_gpu_tests_raise_no_alarm_outside_their_deliberate_races():
     """The checker's own tests start checks, which do not nest, and the out-of-memory tests need the whole card."""
     left_out = [
         f"--ignore=tests/{path}" for path in ("cli/test_check.py", "testing/checker", "testing/intercept", "oom")

@@ -1,4 +1,4 @@
-"""Under the checker torch computes the same bits. Its hook runs on CPU tensors just as it does on a GPU's."""
+"""Tests that torch gives bit-identical results under the checker. The hook works the same on CPU and GPU tensors."""
 
 import pytest
 
@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 
 
 def bits(torch, value):
-    """Something that is equal only for equal values, types, layouts and counts of changes."""
+    """Return a key that is equal only for equal values, types, layouts and version counters."""
     if isinstance(value, list | tuple):
         return [bits(torch, item) for item in value]
     if not isinstance(value, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Races between Warp and torch. Without a GPU, torch's real dispatcher runs under a stand-in for its CUDA half."""
+"""Tests races between Warp and torch. Without a GPU, torch's real dispatcher runs with a stand-in for torch.cuda."""
 
 import contextlib
 import importlib
@@ -60,7 +60,7 @@ NON_FENCES = {
 
 
 @pytest.mark.parametrize("name", [*FENCES, *NON_FENCES])
-def test_torch_writes_and_then_warp_does(machine, torch_on, name):
+def test_a_warp_write_races_with_a_torch_write_unless_fenced(machine, torch_on, name):
     with two_streams(machine, torch_on, name in NON_FENCES and "race") as (first, second, warp_stream, tensor):
         with torch_on.stream(first):
             tensor.add_(1)
@@ -90,7 +90,7 @@ NO_READS = {
 
 @pytest.mark.parametrize("inference", [True, False], ids=["inference_mode", "plain"])
 @pytest.mark.parametrize("name", [*READS, *NO_READS])
-def test_warp_writes_and_then_torch_reads(machine, torch_on, name, inference):
+def test_a_torch_operator_races_with_a_warp_write_only_if_it_reads_those_bytes(machine, torch_on, name, inference):
     with two_streams(machine, torch_on, name in READS and "race") as (first, _, warp_stream, _):
         array = wp.zeros(8)
         wp.synchronize()
@@ -110,7 +110,7 @@ def test_warps_own_stream_and_torchs_default_one_are_ordered_by_cuda(machine, to
 
 
 @both_ways
-def test_torch_reads_what_a_warp_graph_writes(machine, torch_on, fenced):
+def test_a_torch_read_races_with_a_warp_graph_unless_fenced(machine, torch_on, fenced):
     with two_streams(machine, torch_on, not fenced and "race") as (first, second, warp_stream, tensor):
         with wp.ScopedStream(warp_stream), wp.ScopedCapture() as capture:
             wp.launch(kernels.fill, 8, [torch_on.as_warp(tensor), 1.0])
@@ -123,7 +123,7 @@ def test_torch_reads_what_a_warp_graph_writes(machine, torch_on, fenced):
 
 
 @both_ways
-def test_warp_overwrites_what_a_torch_graph_uses(machine, torch_on, fenced):
+def test_a_warp_write_races_with_a_torch_graph_unless_fenced(machine, torch_on, fenced):
     with two_streams(machine, torch_on, not fenced and "race") as (first, second, warp_stream, tensor):
         graph, array = torch_on.Graph(), torch_on.as_warp(tensor)
         with torch_on.stream(first):
@@ -143,7 +143,7 @@ def test_warp_overwrites_what_a_torch_graph_uses(machine, torch_on, fenced):
 
 
 @pytest.mark.parametrize("cure", [None, "record_stream", "wait_stream"])
-def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
+def test_reusing_a_tensors_memory_while_a_warp_kernel_uses_it_is_reported(machine, torch_on, cure):
     with two_streams(machine, torch_on, not cure and "freed-in-use") as (first, second, warp_stream, out):
         source = torch_on.as_warp(out)
         with torch_on.stream(first):
@@ -160,7 +160,7 @@ def test_a_tensor_freed_and_reused_under_a_warp_kernel(machine, torch_on, cure):
 
 
 def test_without_cupti_an_operator_on_another_stream_counts_as_record_stream(two_gpus, monkeypatch):
-    """autograd uses a tensor on that stream, and tells the allocator where no hook sees it."""
+    """autograd uses a tensor on that stream, and calls record_stream in native code, where no hook sees it."""
     t = TorchStandIn(two_gpus.cuda, monkeypatch)
     with two_streams(two_gpus, t) as (first, second, warp_stream, out), t.stream(first):
         tensors = [t.zeros(8)]
@@ -180,7 +180,7 @@ def test_without_cupti_an_operator_on_another_stream_counts_as_record_stream(two
     [lambda tensor: wp.from_torch(tensor), wp.from_dlpack, lambda tensor: tensor],
     ids=["torch", "DLPack", "as is"],
 )
-def test_a_warp_graph_outlives_a_tensor(lend, made, kept):
+def test_replaying_a_warp_graph_whose_tensor_was_freed_is_reported(lend, made, kept):
     machine, torch = Machine(), RealTorch().torch
     with wp.ScopedDevice(machine.device), machine.checked(*["used-after-end"] * (not kept)):
         neighbour, tensors = torch.zeros(8, device="cuda"), [getattr(torch, made)(8, device="cuda")]
@@ -195,7 +195,7 @@ def test_a_warp_graph_outlives_a_tensor(lend, made, kept):
 
 
 @both_ways
-def test_the_host_reads_a_pinned_tensor_before_the_copy_lands(machine, torch_on, fenced):
+def test_a_host_read_of_a_pinned_tensor_races_with_an_unfinished_copy(machine, torch_on, fenced):
     with two_streams(machine, torch_on, not fenced and "race") as (first, _, _, tensor):
         host = torch_on.pinned(8)
         with torch_on.stream(first):
@@ -226,7 +226,7 @@ def test_the_work_inside_a_custom_operator_is_seen(machine, torch_on, fenced):
 
 @both_ways
 @pytest.mark.parametrize("how", ["on another thread", "through a subclass"])
-def test_torch_reads_in_a_less_usual_way(machine, torch_on, how, fenced):
+def test_a_torch_read_on_another_thread_or_through_a_subclass_is_seen(machine, torch_on, how, fenced):
     class Observation(torch_on.torch.Tensor):
         pass
 
@@ -268,7 +268,7 @@ def test_a_thread_that_outlives_the_check_goes_on_unhooked(machine, torch_on):
         assert hooked != pool.submit(keys_after_an_operator).result() == keys_after_an_operator()
 
 
-def test_torch_is_left_as_it_was(machine, torch_on):
+def test_the_torch_hooks_are_removed_after_a_check(machine, torch_on):
     torch, gpu_trace = torch_on.torch, importlib.import_module("torch.cuda._gpu_trace")
 
     def state():
@@ -289,7 +289,7 @@ def test_torch_is_left_as_it_was(machine, torch_on):
 @both_ways
 @pytest.mark.parametrize("replayed", [True, False], ids=["replayed", "launched"])
 @pytest.mark.parametrize("writer", ["warp", "torch"])
-def test_the_stale_frames_show_beside_the_finding(writer, replayed, fenced):
+def test_a_reported_race_between_warp_and_torch_really_gives_stale_frames(writer, replayed, fenced):
     machine, t, arrived = Machine(), RealTorch(), []
     with wp.ScopedDevice(machine.device), two_streams(machine, t, not fenced and "race") as streams:
         for_torch, for_warp, warp_stream, shared = streams

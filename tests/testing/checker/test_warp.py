@@ -1,4 +1,4 @@
-"""Watching Warp: each fault is named, and the same program with its fence is clean."""
+"""Tests the checking of Warp: each fault is reported, and the same program with a fence gives no finding."""
 
 import contextlib
 import gc
@@ -25,7 +25,7 @@ both_ways = pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unf
 
 @contextlib.contextmanager
 def two_streams(machine, *kinds):
-    """Two unrelated streams and two settled arrays, inside a check that must find ``kinds``."""
+    """Two unrelated streams and two arrays with no pending work, inside a check that must find ``kinds``."""
     with machine.checked(*filter(None, kinds)) as machine.report:
         a, b = wp.zeros(8), wp.zeros(8)
         streams = non_blocking_stream(machine.device), non_blocking_stream(machine.device)
@@ -87,7 +87,7 @@ def export(first, handle):
 
 
 @pytest.mark.parametrize("name", [*FENCES, *NON_FENCES])
-def test_what_orders_two_streams(machine, name):
+def test_only_a_real_fence_orders_two_streams(machine, name):
     with two_streams(machine, name in NON_FENCES and "race") as (first, second, a, b):
         ANOTHER.append(b[:1])
         wp.launch(kernels.fill, 8, [a, 1.0], stream=first)
@@ -160,7 +160,7 @@ def test_every_kind_of_work_is_seen(machine, name, fenced):
 
 
 @both_ways
-def test_moving_the_points_of_a_mesh_under_a_query(machine, fenced):
+def test_writing_a_meshs_points_races_with_a_query_unless_fenced(machine, fenced):
     with two_streams(machine, not fenced and "race") as (first, second, a, _):
         points = wp.array(np.eye(3), dtype=wp.vec3)
         mesh = wp.Mesh(points, wp.array([0, 1, 2], dtype=int))
@@ -186,7 +186,7 @@ def test_slices_race_only_where_they_overlap(machine, start, kind):
 
 
 @both_ways
-def test_streams_and_arrays_that_are_older_than_the_check(machine, fenced):
+def test_streams_and_arrays_created_before_the_check_are_checked(machine, fenced):
     a, b, side = wp.zeros(8), wp.zeros(8), non_blocking_stream(machine.device)
     wp.synchronize()
     with machine.checked(*["race"] * (not fenced)):
@@ -196,7 +196,7 @@ def test_streams_and_arrays_that_are_older_than_the_check(machine, fenced):
 
 @both_ways
 @pytest.mark.parametrize("older", [True, False])
-def test_freeing_an_array_that_a_stream_uses(machine, fenced, older):
+def test_freeing_an_array_that_a_stream_uses_is_reported(machine, fenced, older):
     arrays = [wp.zeros(8)]
     with two_streams(machine, not fenced and "freed-in-use") as (first, _, a, _):
         with wp.ScopedStream(first, sync_exit=fenced):
@@ -207,7 +207,7 @@ def test_freeing_an_array_that_a_stream_uses(machine, fenced, older):
 
 
 @both_ways
-def test_a_new_array_used_on_another_stream(machine, fenced):
+def test_using_a_new_array_on_another_stream_races_with_its_allocation(machine, fenced):
     with two_streams(machine, not fenced and "race") as (first, _, _, _):
         fresh = wp.empty(8)
         if fenced:
@@ -218,7 +218,7 @@ def test_a_new_array_used_on_another_stream(machine, fenced):
 
 @pytest.mark.parametrize("then", ["kept", "freed", "taken by another library"])
 @pytest.mark.parametrize("use", [lambda view: wp.launch(kernels.fill, 8, [view, 1.0]), lambda view: view.zero_()])
-def test_a_dangling_pointer(two_gpus, then, use):
+def test_a_dangling_pointer_is_reported_unless_its_address_was_reallocated(two_gpus, then, use):
     with two_streams(two_gpus, then == "freed" and "used-after-end"):
         owners = [wp.zeros(8)]
         view = wp.array(ptr=owners[0].ptr, shape=8, dtype=float)
@@ -234,7 +234,7 @@ def test_a_dangling_pointer(two_gpus, then, use):
 @pytest.mark.parametrize(
     "read", [wp.array.numpy, lambda host: host.__dlpack__(), lambda host: wp.clone(host, pinned=False)]
 )
-def test_reading_pinned_memory_before_the_copy_lands(machine, fenced, read):
+def test_a_host_read_of_pinned_memory_races_with_an_unfinished_copy(machine, fenced, read):
     with two_streams(machine, not fenced and "race") as (first, _, a, _):
         host = wp.empty(8, device="cpu", pinned=True)
         wp.copy(host, a, stream=first)
@@ -244,7 +244,7 @@ def test_reading_pinned_memory_before_the_copy_lands(machine, fenced, read):
 
 
 @pytest.mark.parametrize(("memory", "kind"), [("cuda:1", None), ("cuda:0", "wrong-device"), ("cpu", "wrong-device")])
-def test_memory_on_the_wrong_device(two_gpus, memory, kind, monkeypatch):
+def test_a_launch_with_memory_on_another_device_is_reported(two_gpus, memory, kind, monkeypatch):
     monkeypatch.setattr(wp.config, "launch_array_access_mode", wp.config.LaunchArrayAccessMode.RELAXED)
     with two_streams(two_gpus, kind):
         array = wp.zeros(8, device=memory)
@@ -256,7 +256,7 @@ def test_memory_on_the_wrong_device(two_gpus, memory, kind, monkeypatch):
 
 
 @both_ways
-def test_a_copy_between_gpus(two_gpus, fenced):
+def test_a_copy_between_gpus_races_with_a_write_unless_fenced(two_gpus, fenced):
     with two_streams(two_gpus, not fenced and "race") as (first, second, a, _):
         other = wp.zeros(8, device="cuda:1")
         wp.synchronize()
@@ -268,7 +268,7 @@ def test_a_copy_between_gpus(two_gpus, fenced):
 
 
 @both_ways
-def test_work_from_another_thread(machine, fenced):
+def test_work_from_another_thread_is_checked(machine, fenced):
     with two_streams(machine, not fenced and "race") as (first, second, a, b):
         thread = threading.Thread(target=lambda: wp.launch(kernels.fill, 8, [a, 1.0], stream=first))
         thread.start()
@@ -278,7 +278,7 @@ def test_work_from_another_thread(machine, fenced):
         wp.copy(b, a, stream=second)
 
 
-def test_the_checker_keeps_no_more_as_the_frames_go_by(two_gpus):
+def test_the_checkers_memory_does_not_grow_with_the_number_of_frames(two_gpus):
     def kept_after(frames):
         for frame in range(frames):
             with wp.ScopedStream(wp.Stream(), sync_exit=True):
@@ -289,12 +289,12 @@ def test_the_checker_keeps_no_more_as_the_frames_go_by(two_gpus):
         return sum(type(thing) in (Access, Buffer) and id(thing) not in simulations for thing in gc.get_objects())
 
     with two_streams(two_gpus) as (_, _, a, _):
-        assert kept_after(1100) + 700 > kept_after(1500)  # its caches fill and empty, but stay smaller than that
+        assert kept_after(1100) + 700 > kept_after(1500)  # the caches vary in size by fewer than 700 objects
 
 
 @pytest.mark.gpu
 @both_ways
-def test_the_check_adds_no_wait_so_the_stale_frames_stay_beside_the_finding(fenced):
+def test_the_check_adds_no_wait_so_a_reported_race_still_gives_stale_frames(fenced):
     machine, arrived = Machine(), []
     with wp.ScopedDevice(machine.device), two_streams(machine, not fenced and "race") as (first, second, a, b):
         for frame in range(6):
@@ -317,14 +317,14 @@ def test_scoped_stream_does_not_wait_for_a_stream_that_a_dropped_wrapper_has_unr
         wp.copy(b, a, stream=second)
 
 
-def test_a_fill_of_pinned_memory_under_its_copy(machine):
+def test_a_host_fill_of_pinned_memory_races_with_an_unfinished_upload(machine):
     with two_streams(machine, "race") as (first, _, a, _):
         host = wp.zeros(8, device="cpu", pinned=True)
         wp.copy(a, host, stream=first)
         host.fill_(2.0)
 
 
-def test_a_launch_on_another_gpu_than_the_captures():
+def test_a_launch_on_another_gpu_during_a_capture_is_reported():
     with simulated_machine() as machine, machine.checked("wrong-device"):
         values = wp.zeros(4, device="cuda:1")
         with wp.ScopedCapture("cuda:0"):

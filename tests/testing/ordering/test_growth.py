@@ -1,4 +1,4 @@
-"""The ordering code's work grows linearly with frames, streams and slices, and its memory not at all."""
+"""Tests that ordering cost grows linearly with frames, streams and slices, and that a loop's memory is bounded."""
 
 import gc
 import sys
@@ -127,7 +127,7 @@ def test_four_times_the_program_takes_about_four_times_the_work(step):
 
 
 @pytest.mark.parametrize("step", LOOPS)
-def test_a_loop_keeps_no_more_as_it_goes_on(step):
+def test_a_loop_does_not_accumulate_accesses_or_timelines(step):
     def kept():
         gc.collect()
         return sum(type(thing) in (Access, Timeline) for thing in gc.get_objects())

@@ -32,7 +32,7 @@ def solve(a, b):
 def reported(*accept):
     report = Report(accept, simulated=2)
     with simulated_gpus(2) as gpus:
-        running_tracker().findings.listener = report.hear
+        running_tracker().findings.listener = report.add_finding
         report.side = gpus.non_blocking_stream(0)
         yield report
 
@@ -50,7 +50,7 @@ def on_second_gpu():
     return [wp.zeros(4, device="cuda:1") for _ in range(2)]
 
 
-def test_a_call_outside_its_device_is_one_finding_that_leads_with_the_call(engine):
+def test_a_call_without_scoped_device_is_one_finding_that_names_the_call_first(engine):
     with reported() as report:
         for _ in range(2):
             engine.step(*on_second_gpu())  # no ScopedDevice
@@ -62,7 +62,7 @@ def test_a_call_outside_its_device_is_one_finding_that_leads_with_the_call(engin
     assert "It also causes faults at" in summary_of(report.as_json())
 
 
-def test_an_accepted_call_hides_no_other(engine):
+def test_accepting_one_call_does_not_hide_the_same_fault_in_another(engine):
     with reported("# known") as report:
         engine.solve(*on_second_gpu())  # known
         assert report.findings == []

@@ -1,4 +1,4 @@
-"""The race tracker without Warp: random programs against a model with no clocks, and what a report says."""
+"""Tests the race tracker without Warp: random programs against a set-based model, and the wording of reports."""
 
 import _thread
 import random
@@ -18,8 +18,8 @@ BASE, SIZE = 4096, 512
 
 class Program:
     def __init__(self):
-        self.tracker, self.heard = Tracker(1), []
-        self.tracker.findings.listener = self.heard.append
+        self.tracker, self.reported = Tracker(1), []
+        self.tracker.findings.listener = self.reported.append
         self.ordering = self.tracker.ordering
         self.tracker.allocated(BASE, SIZE, 0)
         self.repeated = {}
@@ -65,9 +65,9 @@ def test_every_race_of_a_long_program_is_found_and_nothing_else(seed):
             starts = [view.address + i * view.strides[0] for i in range(4) if elements is None or elements[i]]
             touched, known = {start + byte for start in starts for byte in (0, 1)}, reach(stream)
             races = any(n not in known and (w or writes) and touched & t for n, (t, w) in enumerate(work))
-            program.heard.clear()
+            program.reported.clear()
             program.touch(stream, view, elements, reads=not writes, writes=writes)
-            assert bool(program.heard) == races
+            assert bool(program.reported) == races
             outcomes.add(races)
             before[stream] = known | {len(work)}
             work.append((touched, writes))
@@ -79,7 +79,7 @@ def test_only_atomics_of_one_kind_commute(first, second, races):
     program = Program()
     program.touch(program.stream(), writes=True, atomic=first)
     program.touch(program.stream(), writes=True, atomic=second)
-    assert len(program.heard) == races
+    assert len(program.reported) == races
 
 
 @pytest.mark.parametrize("later", [True, False])
@@ -90,7 +90,7 @@ def test_a_wait_for_the_gpu_misses_what_a_librarys_thread_has_yet_to_queue(later
     program.touch(stream, reads=True)
     program.ordering.host_wait(program.ordering.queued_on_gpu(0))
     program.touch(program.stream(), writes=True)
-    assert len(program.heard) == later
+    assert len(program.reported) == later
 
 
 @pytest.mark.parametrize("recorded", [True, False])
@@ -102,7 +102,7 @@ def test_an_event_on_the_default_stream_orders_the_blocking_streams(recorded):
     if recorded:
         program.ordering.record(Event(0), program.ordering.default_streams[0])
     program.touch(second, reads=True)
-    assert bool(program.heard) != recorded
+    assert bool(program.reported) != recorded
 
 
 def test_interleaved_columns_of_a_huge_array_are_told_apart_without_touching_memory():
@@ -118,9 +118,9 @@ def test_a_pair_of_lines_is_one_finding_with_a_count():
     for _ in range(3):
         tracker.record(first, tracker.locate(first, uses))
         tracker.record(second, tracker.locate(second, uses))
-    (finding,) = set(program.heard)
+    (finding,) = set(program.reported)
     assert (finding.kind, finding.count) == ("race", 5)
-    tracker.findings.conclude(None)  # whoever listens has been told, so nothing is raised
+    tracker.findings.conclude(None)  # there is a listener, so nothing is raised
 
 
 def test_with_no_listener_a_race_is_raised():
@@ -132,12 +132,12 @@ def test_with_no_listener_a_race_is_raised():
 
 
 @pytest.mark.parametrize(("blocking", "kind"), [(True, "default-stream-order"), (False, "race")])
-def test_a_hand_off_that_only_the_default_stream_covers_says_so(blocking, kind):
+def test_a_hand_off_ordered_only_by_the_default_stream_gets_its_own_kind(blocking, kind):
     program = Program()
     program.touch(program.stream(blocking), writes=True)
     with program.tracker.advised(Advice("a write", if_early="Pass a stream.")):
         program.touch(program.stream(), reads=True)
-    (finding,) = program.heard
+    (finding,) = program.reported
     assert (finding.kind, "default stream happens to wait" in finding.headline) == (kind, blocking)
 
 
