@@ -1,1 +1,1 @@
-"""Renderers to copy."""
+"""Example renderers to copy into your own project."""

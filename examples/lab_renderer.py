@@ -1,12 +1,12 @@
 """Isaac Lab 3.0's ovrtx renderer, with its hand-offs done by ovrtx_device.
 
 To use it, give a camera ``renderer_cfg=OVRTXRendererCfg(class_type=LabRenderer)``. It covers Isaac Lab's three paths:
-bindings, bindings with ``async_rendering``, and ovstage (``ISAAC_LAB_OVRTX_USE_OVSTAGE=1``). Each path makes its
-bindings differently, and after that the code for a frame is the same.
+bindings, bindings with ``async_rendering``, and ovstage (``ISAAC_LAB_OVRTX_USE_OVSTAGE=1``). Each path creates its
+bindings differently, but all three share the per-frame code.
 
-Isaac Lab still loads and clones the scene. It also makes the ``ovrtx.Renderer``, in a back end that it shares and that
-a subclass cannot replace, so ``renderer_config`` has no place here. That back end already renders on the simulation's
-GPU, and this class pins itself to the same one.
+Isaac Lab still loads and clones the scene. It also creates the ``ovrtx.Renderer``, in a shared back end that a
+subclass cannot replace, so this example does not use ``renderer_config``. That back end already renders on the
+simulation's GPU, and this class pins itself to the same GPU.
 """
 
 # mypy: disable-error-code="misc, has-type"
@@ -49,7 +49,7 @@ class CameraBindings:
 
 
 class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
-    """A drop-in replacement for ``OVRTXRenderer``. A camera on another GPU than the simulation is refused."""
+    """A drop-in replacement for ``OVRTXRenderer``. It rejects a camera that is not on the simulation's GPU."""
 
     def __init__(self, cfg: Any) -> None:
         super().__init__(cfg)
@@ -69,7 +69,7 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
         super().prepare_stage(stage, num_envs)
 
     def create_render_data(self, spec: Any) -> Any:
-        # The base class resolves the name again, and by then a bare "cuda" could mean another GPU.
+        # Pass a name with an index: the base class resolves it again, when a bare "cuda" could mean another GPU.
         data = super().create_render_data(dataclasses.replace(spec, device=str(self.pin_device(spec.device))))
         device, count = self.warp_device, spec.num_instances
         try:
@@ -80,7 +80,8 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
             else:
                 raw = [data.camera_xform_binding, *data.intrinsic_bindings]
                 made = (BufferedBinding(binding, device, count=count) for binding in raw)
-            data.resources.callback(self._cameras.pop, data, None)  # once closing the bindings has waited for the GPU
+            # Callbacks run in reverse, so this one runs after closing the bindings has waited for the GPU.
+            data.resources.callback(self._cameras.pop, data, None)
             xforms, *intrinsics = map(data.resources.enter_context, made)
             self._cameras[data] = CameraBindings(xforms, intrinsics, wp.empty(count, wp.quatf, device))
         except BaseException:
@@ -95,7 +96,7 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
 
     def _setup_geometry_bindings_legacy(self) -> None:
         super()._setup_geometry_bindings_legacy()
-        self._geometry_writes.close()  # the base class's own pair of buffers
+        self._geometry_writes.close()  # the base class's double buffer, which this class does not use
         self._point_counts = [len(points) for points in self._sdp.get_geometry_points().values()]
         if self._point_counts:
             raw, slots = self._geometry_points_binding, 2 if self._is_pipelined else 0
@@ -110,7 +111,7 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
     def _setup_geometry_bindings_ovstage(self) -> None:
         points = self._sdp.get_geometry_points()
         self._geometry_paths, self._point_counts = list(points), [len(each) for each in points.values()]
-        if points:  # they are in world space
+        if points:  # the points are in world space
             self._writer.set(self._geometry_paths, "omni:resetXformStack", True)
             self._writer.set(self._geometry_paths, "omni:xform", np.eye(4))
             self._points = self._writer.bind(self._geometry_paths, "points", wp.vec3f, self._point_counts, slots=0)
@@ -131,7 +132,7 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
 
     @_current_ordinal.setter
     def _current_ordinal(self, ordinal: int) -> None:
-        """The base class counts its seals, but the writer follows the stage's write floor by itself."""
+        """Ignore the base class's own count of ordinals. The writer follows the stage's write floor by itself."""
 
     def _create_visual_material_writer(self, batches: Iterable[Any]) -> MaterialWriter:
         if not self._initialized_scene:
@@ -141,7 +142,7 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
         return writer
 
     def bind_floats(self, paths: list[str], attribute: str, shape: tuple[int, ...], owner: contextlib.ExitStack) -> Any:
-        """A binding for a float, or a vector of floats, on each prim. It is closed with ``owner``."""
+        """Bind a float or float-vector attribute on each prim. The binding is closed when ``owner`` closes."""
         if self._use_ovstage:
             dtype = wp.types.vector(shape[0], wp.float32) if shape else float
             return owner.enter_context(self._writer.bind(paths, attribute, dtype))
@@ -167,8 +168,9 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
     def update_geometries(self) -> None:
         if self._points is None:
             return
-        # The simulation's timestamp is up to date only after its points have been asked for.
-        if self._is_pipelined:  # it will move them while this frame is drawn, so they go into a buffer of ours
+        # The simulation updates geometry_timestamp only in get_geometry_points(), so call that first.
+        # The simulation moves the points while this frame renders, so copy them into our own buffer.
+        if self._is_pipelined:
             with map_attribute_for_warp_writes(self._points, self.warp_device, wp.vec3f) as buffer:
                 self._sdp.get_geometry_points(output=buffer, offsets=self._geometry_offsets)
                 if self._sdp.backend.geometry_timestamp == self._geometry_timestamp:
@@ -205,7 +207,8 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
             materials.publish()
         ordinal = self._writer.commit()
         products = self.backend.renderer.step(set(self._render_product_paths), lab._RENDER_DELTA_TIME, ordinal=ordinal)
-        self._process_render_products(render_data, products)  # if one has no frame, this raises and changes no image
+        # If any render product has no frame, this raises before it changes any image.
+        self._process_render_products(render_data, products)
 
     def _map_render_var_to_dlpack(self, render_var: Any) -> contextlib.AbstractContextManager[wp.array]:
         host_wait = not lab._gpu_side_render_var_sync_enabled()
@@ -230,11 +233,11 @@ class LabRenderer(WarpDeviceMixin, lab.OVRTXRenderer):
 
 
 class MaterialWriter:
-    """Publishes the shader inputs that Isaac Lab keeps in torch tensors, when it says that they have changed."""
+    """Publishes the shader inputs that Isaac Lab keeps in torch tensors, after Isaac Lab marks them as changed."""
 
     def __init__(self, renderer: LabRenderer, batches: Iterable[Any]) -> None:
         self._renderer, self._device = renderer, renderer.warp_device
-        self._inputs: dict[str, list[tuple[Any, Any]]] = {}  # for each channel, bindings and their rows of its tensor
+        self._inputs: dict[str, list[tuple[Any, Any]]] = {}  # channel -> pairs of a binding and its tensor rows
         self._changed: set[str] = set()
         self._filled = wp.Event(self._device)
         with contextlib.ExitStack() as bindings:
@@ -248,7 +251,7 @@ class MaterialWriter:
             self._bindings = bindings.pop_all()
 
     def __call__(self, material_offsets: dict[str, Any] | None = None, env_ids: Any = None) -> None:
-        """Isaac Lab calls this after it has filled some channels, with that stream current."""
+        """Mark channels as changed. Isaac Lab calls this after filling them, while the fill's stream is current."""
         self._changed.update(self._inputs if material_offsets is None else material_offsets)
         self._device.stream.record_event(self._filled)
 

@@ -1,8 +1,8 @@
-"""MuJoCo Warp simulates 64 humanoids, and each frame goes into an ovstage stage from its device, with no kernel here.
+"""Simulate 64 humanoids in MuJoCo Warp, and write each frame from device memory to ovstage, with no custom kernels.
 
     python examples/mujoco_warp_stage.py [--device cuda:0] [--frames 60]
 
-It needs ``mujoco-warp`` and ``ovstage``. To draw it, attach ovrtx and step ``/View`` at each committed ordinal.
+It needs ``mujoco-warp`` and ``ovstage``. To draw the stage, attach ovrtx and step ``/View`` at each committed ordinal.
 """
 
 import argparse
@@ -26,7 +26,10 @@ CAMERAS = [f"{world}/Camera_{camera}" for world in WORLDS for camera in range(MO
 
 
 def first_world_usda() -> str:
-    """Each shape has a radius of 1, so its scale is the radius that MuJoCo holds. Capsules lie along z in both."""
+    """Return the first world as USDA text.
+
+    Each shape has a radius of 1, so its scale equals its radius in MuJoCo. Capsules lie along z in both USD and MuJoCo.
+    """
     text = 'def DomeLight "Sky" {\n}\ndef Plane "Floor" {\ndouble width = 200\ndouble length = 200\n}\n'
     text += 'def Xform "World_0" {\n'
     for geom, (radius, half_length, _) in enumerate(MODEL.geom_size[1:], start=1):

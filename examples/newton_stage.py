@@ -1,11 +1,11 @@
-"""Newton swings 64 robot arms, each beside a flag, and each frame goes into an ovstage stage from its device.
+"""Simulate 64 robot arms and cloth flags in Newton, and write each frame from device memory to an ovstage stage.
 
     python examples/newton_stage.py [--device cuda:0] [--frames 60]
 
-ovstage loads one environment and clones it; everything else goes through ovrtx_device. When an environment starts
-again, a tool is spawned in its arm's hand, or the one that it holds is removed. It needs ``newton`` and ``ovstage``. To
-draw the stage, attach ovrtx and step ``/View`` at each published ordinal. The first run compiles Newton's kernels,
-which can take minutes.
+ovstage loads one environment and clones it; everything else goes through ovrtx_device. When an environment resets,
+a tool is spawned in its arm's hand, or removed if the hand already holds one. The example needs ``newton`` and
+``ovstage``. To draw the stage, attach ovrtx and step ``/View`` at each published ordinal. The first run compiles
+Newton's kernels, which can take minutes.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def Sphere "Tool" {
 
 
 def build_environment() -> Any:
-    """An arm that is held out level and then let go, and a flag that hangs by one edge."""
+    """Build an arm that starts horizontal and swings under gravity, and a flag that is fixed along one edge."""
     builder, joints, parent, half = newton.ModelBuilder(), [], -1, LINK_LENGTH / 2
     for number, name in enumerate(LINKS):
         link = builder.add_link(xform=wp.transform((half + number * LINK_LENGTH, 0, SHOULDER_HEIGHT)), label=name)
@@ -115,7 +115,7 @@ class Simulation:
         self._frame = 0
 
     def step(self) -> list[int]:
-        """Advance one frame, and start again the environments whose episode is over. Returns their numbers."""
+        """Advance one frame, reset the environments whose episode is over, and return their indices."""
         for _ in range(SUBSTEPS):
             self.state.clear_forces()
             self._solver.step(self.state, self._next, None, None, FRAME_TIME / SUBSTEPS)
@@ -152,11 +152,11 @@ class Publisher:
         self._paint(list(range(len(ENVIRONMENTS))))
         writer.commit()
 
-        self._links = writer.bind_poses(model.body_label)  # which keeps the hands' authored scale
+        self._links = writer.bind_poses(model.body_label)  # this preserves the hands' authored scale
         self._points = writer.bind(self.flags, "points", wp.vec3f, [one.particle_count] * len(ENVIRONMENTS), slots=0)
 
     def publish(self, state: Any, restarted: list[int]) -> int:
-        """Write one frame, and return its ordinal. Each environment that has started again gets a new colour."""
+        """Write one frame, and return its ordinal. Each environment that was reset gets a new colour."""
         self._paint(restarted)
         self._swap_tools(restarted)
         self._links.write(state.body_q)
@@ -164,7 +164,7 @@ class Publisher:
         return self._writer.commit()
 
     def _swap_tools(self, numbers: list[int]) -> None:
-        """Each tool is a child of its hand, so it follows the hand with no pose of its own."""
+        """Spawn or remove these environments' tools. A tool is a child of its hand, so it needs no pose updates."""
         tools = {f"{ENVIRONMENTS[number]}/{LINKS[-1]}/Tool" for number in numbers}
         self._writer.remove(sorted(tools & self.tools))
         self._writer.spawn(sorted(tools - self.tools), TOOL)

@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run one subcommand and return its exit status. A problem that the user can fix is a message and status 2."""
+    """Run one subcommand and return its exit status. An error that the user can fix is printed, with status 2."""
     parser = argparse.ArgumentParser(prog="ovrtx-device", description="One GPU, the right stream.")
     commands = parser.add_subparsers(dest="subcommand", required=True)
     modules = {"check": check, "demo": demo, "doctor": doctor, "run": run}

@@ -1,4 +1,4 @@
-"""The data behind ``doctor``: the GPUs, the versions, and the problems that they point to."""
+"""Gather the data for ``ovrtx-device doctor``: the GPUs, the versions, and any problems found."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Finding:
 
 
 def gather(timeout: float, required: Sequence[str] = ()) -> dict[str, Any]:
-    """The whole report, as JSON types. Starts neither Warp nor any driver in this process."""
+    """Return the whole report as JSON-compatible data. Initializes neither Warp nor any driver in this process."""
     lists = _survey.survey((*APIS, "warp"), timeout)
     devices = every_device(lists)
     gpus = [gpu for gpu in devices if gpu.cuda is not None]
@@ -120,10 +120,10 @@ def _cuda(lists: Survey, versions: Versions) -> Iterator[Finding]:
 
 
 def _libraries_without_a_list(lists: Survey, *, have_gpus: bool) -> Iterator[Finding]:
-    """Libraries that gave no list. Where that bears on a GPU that CUDA has, ``_graphics`` reports it instead."""
+    """Report the libraries whose probe failed. If CUDA lists a GPU, ``_graphics`` reports EGL and Vulkan errors."""
     for name, listing in lists.items():
         if listing.status == "timeout":
-            fix = "Run again with --timeout 60: an idle driver starts slowly. If it stays silent, try nvidia-smi."
+            fix = "Run again with --timeout 60: an idle driver starts slowly. If it still times out, try nvidia-smi."
             yield Finding("timeout", "warning", describe_failure(name, listing), fix)
         elif listing.status != "ok" and name == "warp":
             yield Finding("warp-unreadable", "warning", describe_failure(name, listing), "Reinstall warp-lang.")
@@ -157,7 +157,8 @@ def _packages(lists: Survey, versions: Versions) -> Iterator[Finding]:
 
 
 def _is_wsl() -> bool:
-    return "microsoft" in platform.uname().release.lower()  # unlike WSL's variables, this reaches a container
+    # Unlike WSL's environment variables, this works in a container.
+    return "microsoft" in platform.uname().release.lower()
 
 
 def _wsl(lists: Survey, gpus: list[Gpu]) -> Iterator[Finding]:
@@ -172,11 +173,12 @@ def _graphics(lists: Survey, gpus: list[Gpu], own: int | None) -> Iterator[Findi
     for api, users in (("vulkan", "ovrtx"), ("egl", "Headless OpenGL")):
         absent = [gpu for gpu in gpus if api in gpu.missing]
         if absent and lists[api].status != "timeout":
-            # ovrtx renders with Vulkan. While another GPU will do, or only EGL is missing, rendering may still work.
+            # ovrtx renders with Vulkan. Rendering may still work if only EGL is missing, or if Vulkan lists another GPU
+            # that this worker can use.
             fatal = api == "vulkan" and (absent == gpus or own in [gpu.cuda for gpu in absent])
             fix = _GRAPHICS_FIXES[api]
             if any(entry.nvidia for entry in lists[api].entries):
-                fix = f"Use a GPU that has an index under {LABELS[api]}, or check that this one is open to graphics."
+                fix = f"Use a GPU that has an index under {LABELS[api]}, or check that this GPU supports graphics."
             fix = _WSL_GRAPHICS if _is_wsl() else fix
             message = f"{users} cannot use {_names(absent)}. {absent[0].missing[api]}"
             yield Finding(f"{api}-missing", "error" if fatal else "warning", message, fix)
@@ -199,7 +201,7 @@ def _advice(gpus: list[Gpu]) -> Iterator[Finding]:
         yield Finding(
             "indices-differ",
             "warning",
-            f"The numberings differ: {'; '.join(differing)}.",
+            f"The libraries number the GPUs differently: {'; '.join(differing)}.",
             "Give ovrtx the CUDA index. Pin GL libraries with `ovrtx-device run` or gpus.graphics_environment, and "
             "take the other indices from gpus.identify.",
         )

@@ -26,13 +26,13 @@ _PR_SET_PDEATHSIG = 1
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [OPTION ...] (SCRIPT | -m MODULE) [ARGUMENT ...]"
     parser.add_argument("--simulate", type=int, metavar="N", help="use N simulated GPUs and the ovrtx double")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report there, one file for each rank")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the report as JSON, one file per rank")
     parser.add_argument(
         "--accept",
         action="append",
         default=[],
         metavar="LINE",
-        help="let a known finding pass, named by one of its lines: 'viewer.py:120', or words in it; can be repeated",
+        help="accept a known finding by one of its source lines: 'viewer.py:120', or text in that line; repeatable",
     )
     parser.add_argument(
         "--accept-file", action="append", default=[], metavar="FILE", help="a file with one --accept text on each line"
@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    """Run the program in a child process. It then behaves as under ``python``, and gets a verdict however it ends."""
+    """Check the program, and return the exit status.
+
+    The program runs in a child process, so that it behaves as it does under ``python``, and so that the summary is
+    printed even if the program crashes or is killed.
+    """
     from ovrtx_device.testing._checker import api
     from ovrtx_device.testing._checker.report import texts_to_accept
     from ovrtx_device.testing._checker.summary import failing, identity_of, summary_of
@@ -60,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
     prefix = "ovrtx-device check" + ("" if rank is None else f" (rank {rank})")
 
     def update(status: int | None = None) -> dict[str, Any]:
-        """Tell of findings as they come, for a program that hangs or is killed."""
+        """Print new findings and rewrite the JSON file, so that both are current if the program hangs or is killed."""
         report = folder.report(is_over=status is not None)
         for finding in report["findings"]:
             if identity_of(finding) not in announced:
@@ -75,13 +79,13 @@ def run(args: argparse.Namespace) -> int:
 
     def update_if_changed() -> None:
         nonlocal last_state
-        with contextlib.suppress(OSError):  # the last update reports it
+        with contextlib.suppress(OSError):  # the final update() raises the error if it persists
             if last_state != (last_state := folder.state()):
                 update()
 
     folder = RunFolder(args.simulate, accept)
     try:
-        update()  # a path that cannot be written shows before the program runs
+        update()  # fail before the program runs if the JSON file cannot be written
         program = ["-m", *command] if args.module is not None else ["--", *command]
         status = _run_python(program, folder.environment(), update_if_changed)
         report = update(status)
@@ -91,7 +95,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _command(args: argparse.Namespace) -> list[str]:
-    """What the program's ``sys.argv`` starts as."""
+    """Return the script or module name, followed by its arguments."""
     if args.module is not None:
         command: list[str] = args.module + args.program  # argparse splits them at a "--"
     else:
@@ -110,7 +114,7 @@ def _file_for_rank(path: Path, rank: int | None) -> Path:
 
 
 def _run_python(arguments: list[str], environment: dict[str, str], meanwhile: Callable[[], None]) -> int:
-    """Run this Python with its own options, pass on the signals that we get, and return the status as a shell would."""
+    """Run this interpreter in a child with the same options, forward signals, and return a shell-style status."""
     options = [word for word in subprocess._args_from_interpreter_flags() if word not in ("-E", "-I", "-S")]  # type: ignore[attr-defined]
     options += ["-u"] * isinstance(getattr(sys.__stdout__, "buffer", None), io.RawIOBase)
     prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
@@ -134,7 +138,7 @@ def _run_python(arguments: list[str], environment: dict[str, str], meanwhile: Ca
 
 
 def _is_in_foreground() -> bool:
-    """Whether a terminal sends Ctrl-C to the program by itself."""
+    """Whether this process is in the terminal's foreground group, in which case Ctrl-C already reaches the child."""
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

@@ -1,4 +1,4 @@
-"""``ovrtx-device demo``: simulate, hand over, render, read back, and check the scene store and the picture."""
+"""``ovrtx-device demo``: simulate and render a small scene, then check the stored scene data and the image."""
 
 from __future__ import annotations
 
@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
     if backend == "ovrtx":
         print("note:     ovrtx's first step can take minutes, while it compiles its shaders", flush=True)
 
-    from ovrtx_device.demo import _picture, _run  # defining the kernels takes time that other commands do not have
+    # Import the demo only here, because defining its kernels would slow down the other commands.
+    from ovrtx_device.demo import _picture, _run
 
     try:
         result = _run.run(
@@ -70,9 +71,10 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _require_packages(backend: str) -> None:
-    # One that is imported already may be a double. If it is not, renderer_config checks the pair.
+    # An ovrtx that is already imported may be the test double, so ignore the installed version. If it is the real
+    # ovrtx, renderer_config checks that it matches ovstage.
     ovrtx = None if sys.modules.get("ovrtx") else installed_version("ovrtx")
-    if () < release_of(ovrtx) < (0, 5):  # its ovstage is older than this library supports
+    if () < release_of(ovrtx) < (0, 5):  # ovrtx before 0.5 needs an older ovstage than this library supports
         if backend == "ovrtx":
             raise RuntimeError(f"This back end needs ovrtx 0.5.1 or later, and {ovrtx} is installed.")
         ovrtx = None
@@ -85,7 +87,7 @@ def _require_packages(backend: str) -> None:
 
 
 def _show_progress(text: str) -> None:
-    """Replace the terminal's last line. A pipe or a log file gets nothing."""
+    """Overwrite the terminal's last line with ``text``. Print nothing if stderr is not a terminal."""
     if sys.stderr.isatty():
         print(f"\r{text:40}\r", end="", file=sys.stderr, flush=True)
 

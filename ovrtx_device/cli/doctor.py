@@ -1,4 +1,4 @@
-"""``ovrtx-device doctor``: this machine's GPUs in all four numberings, and the problems in its set-up."""
+"""``ovrtx-device doctor``: list each GPU's index in CUDA, NVML, EGL and Vulkan, and report set-up problems."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def as_text(report: dict[str, Any]) -> str:
-    """The report for a person to read. It adds nothing to the data."""
+    """Format the report as text. The text contains no information that the JSON lacks."""
     versions = {name: version or "not found" for name, version in report["versions"].items()}
     lines = [
         *_table(report["gpus"]),
@@ -47,7 +47,7 @@ def as_text(report: dict[str, Any]) -> str:
         lines += ["", *_wrap(f"{finding['severity']}: {finding['message']}", ""), *_wrap(finding["fix"], "  Fix: ")]
     if not report["findings"]:
         lines += ["", "No findings."]
-    # Names and messages come from drivers and the environment: keep control characters off the terminal.
+    # Names and messages come from drivers and the environment: escape control characters before printing.
     return "\n".join("".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in line) for line in lines)
 
 

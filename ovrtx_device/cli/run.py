@@ -38,7 +38,8 @@ def _variables(name: str) -> dict[str, str]:
     from ovrtx_device._device import resolve_device
     from ovrtx_device.gpus._rank import device_for_rank
 
-    # Warp's greeting would land in the program's output, and it briefly creates a context on every GPU.
+    # Suppress Warp's start-up banner. It would appear in the program's output, and printing it briefly creates a
+    # context on every GPU.
     wp.config.log_level = wp.LOG_WARNING
     device = device_for_rank() if name.strip().lower() == "rank" else resolve_device(name)
     with warnings.catch_warnings(record=True) as caught:
@@ -53,7 +54,7 @@ def _replace_this_process(command: list[str], environment: dict[str, str]) -> in
     """Replace this process, so that signals and the exit status are the program's own."""
     sys.stdout.flush()
     sys.stderr.flush()
-    # Python ignores these two, and the program would inherit that.
+    # Python ignores SIGPIPE and SIGXFSZ. Restore their defaults, or the program would ignore them too.
     handlers = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
     try:
         os.execvpe(command[0], command, environment)
@@ -63,7 +64,10 @@ def _replace_this_process(command: list[str], environment: dict[str, str]) -> in
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
-    """Windows cannot replace a process. Its console sends Ctrl+C to the program as well, which decides what follows."""
+    """Run the program as a child and wait for it, because Windows cannot replace a process.
+
+    This process ignores Ctrl+C meanwhile. The console also sends it to the program, which decides whether to exit.
+    """
     handler = signal.signal(signal.SIGINT, lambda *_: None)
     try:
         return subprocess.call(command, env=environment)

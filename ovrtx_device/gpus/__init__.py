@@ -1,4 +1,4 @@
-"""One physical GPU across CUDA, NVML, EGL and Vulkan, which each number GPUs in their own way."""
+"""Identify one physical GPU in CUDA, NVML, EGL and Vulkan, which each number GPUs differently."""
 
 from ovrtx_device.gpus._environment import graphics_environment
 from ovrtx_device.gpus._gl_context import check_gl_context

@@ -1,4 +1,4 @@
-"""The environment variables that put GL libraries on a chosen GPU."""
+"""Compute the environment variables that make OpenGL libraries render on a chosen GPU."""
 
 from __future__ import annotations
 
@@ -22,15 +22,15 @@ _READ_AT_IMPORT = (
 
 
 def graphics_environment(device: wp.Device) -> dict[str, str]:
-    """The variables that make pyglet, MuJoCo, dm_control and pyrender render headless, through EGL, on ``device``.
+    """Return the variables that make pyglet, MuJoCo, dm_control and pyrender render with headless EGL on ``device``.
 
-    Sets nothing: pass the result to ``os.environ.update`` before importing those libraries, or to a child process.
-    Blocks like ``identify``, and creates no CUDA context.
+    This does not change the environment. Pass the result to ``os.environ.update`` before importing those libraries, or
+    to a child process. Like ``identify``, it blocks while it queries the drivers, and creates no CUDA context.
 
     Warns:
         RuntimeWarning: One of those libraries has already read other values, so it is too late for this process;
-            MuJoCo and dm_control or robosuite need different values of the variable that they share; or robosuite
-            will refuse that variable because of ``CUDA_VISIBLE_DEVICES``.
+            MuJoCo and dm_control or robosuite need different values of ``MUJOCO_EGL_DEVICE_ID``; or robosuite will
+            reject that variable's value because it does not appear in ``CUDA_VISIBLE_DEVICES``.
 
     Raises:
         RuntimeError: EGL does not list the GPU. The message gives the cause.
@@ -62,17 +62,18 @@ def graphics_environment(device: wp.Device) -> dict[str, str]:
             f"variables before those imports, or start the program with `ovrtx-device run --device {device} -- ...`."
         )
     mask, index = os.environ.get("CUDA_VISIBLE_DEVICES"), variables["MUJOCO_EGL_DEVICE_ID"]
-    # robosuite's own test is for a substring, and it makes it once.
+    # robosuite checks for the index as a substring of CUDA_VISIBLE_DEVICES, and only when it is first imported.
     if mask and index not in mask and "robosuite" not in sys.modules and installed_version("robosuite"):
         warn_caller(
-            f"`import robosuite` will fail: it wants MUJOCO_EGL_DEVICE_ID to appear in CUDA_VISIBLE_DEVICES={mask!r}, "
-            f"but {device} is EGL device {index}. Set that one variable after importing robosuite, or run with no mask."
+            f"`import robosuite` will fail: it needs MUJOCO_EGL_DEVICE_ID to appear in CUDA_VISIBLE_DEVICES={mask!r}, "
+            f"but {device} is EGL device {index}. Set MUJOCO_EGL_DEVICE_ID after importing robosuite, or unset "
+            "CUDA_VISIBLE_DEVICES."
         )
     return variables
 
 
 def installed_version(distribution: str) -> str | None:
-    """A package's version, without importing it."""
+    """Return a package's version without importing it, or ``None`` if it is not installed."""
     try:
         return importlib.metadata.version(distribution)
     except importlib.metadata.PackageNotFoundError:
@@ -84,7 +85,8 @@ def _mujoco_device_id(ordinal: int, egl: int) -> int:
     major = (installed_version("mujoco") or "0").partition(".")[0]
     if not major.isdecimal() or int(major) < 4:
         return egl
-    # Where the mask only reorders GPUs 0 to n, MuJoCo sends the value through it a second time. Undo that.
+    # If CUDA_VISIBLE_DEVICES is a permutation of 0 to n, MuJoCo 4 maps the value through it a second time. Apply the
+    # inverse permutation to cancel that.
     parts = [part.strip() for part in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if part.strip()]
     order = [int(part) if part.isdecimal() else -1 for part in parts]
     value = order.index(ordinal) if ordinal in order and sorted(order) == list(range(len(order))) else ordinal
@@ -93,7 +95,7 @@ def _mujoco_device_id(ordinal: int, egl: int) -> int:
         return value
     warn_caller(
         f"{library} needs MUJOCO_EGL_DEVICE_ID={egl} for this GPU, and MuJoCo's own renderer needs {value}. "
-        f"It is given as {egl}: change it to {value} if you render with mujoco.Renderer."
+        f"The returned value is {egl}: change it to {value} if you render with mujoco.Renderer."
     )
     return egl
 

@@ -1,4 +1,4 @@
-"""Which GPU the current OpenGL context is on. It asks the context, so it works for EGL, GLX and WGL."""
+"""Check which GPU the current OpenGL context is on. Only GL queries are used, so EGL, GLX and WGL all work."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def check_gl_context(device: wp.Device) -> None:
 
     Raises:
         DeviceMismatchError: The context is on another GPU, or in a software renderer.
-        RuntimeError: No context is current, or its driver does not say where it is.
+        RuntimeError: No context is current, or its driver does not report which GPU the context is on.
 
     Example:
         >>> import warp as wp
@@ -54,7 +54,7 @@ def check_gl_context(device: wp.Device) -> None:
         return
     if not context.uuids and "NVIDIA" in context.vendor:
         raise RuntimeError(
-            f"The OpenGL context on {context.renderer} cannot say which GPU it is on, because it lacks "
+            f"The OpenGL context on {context.renderer} cannot report which GPU it is on, because it lacks "
             "GL_EXT_memory_object. Update the NVIDIA driver."
         )
     parent = mig_parent_uuid(target, _survey.survey(("nvml",))) if " MIG " in target.name else None
@@ -83,7 +83,7 @@ def _functions(library: ctypes.CDLL, lookup: str) -> Callable[..., Any]:
     address_of.restype = c_void_p
 
     def function(name: str, *types: Any) -> Any:
-        # WGL looks up only what came after OpenGL 1.1; the library exports the rest.
+        # wglGetProcAddress finds only the functions added after OpenGL 1.1. The library exports the older ones.
         exported = getattr(library, name, None)
         address = ctypes.cast(exported, c_void_p).value if exported else address_of(name.encode())
         return ctypes.CFUNCTYPE(*types)(address) if address else lambda *arguments: None
@@ -92,7 +92,7 @@ def _functions(library: ctypes.CDLL, lookup: str) -> Callable[..., Any]:
 
 
 def _describe(function: Callable[..., Any]) -> GlContext | None:
-    """Asks only what this context is known to answer, because a refused query would leave a GL error behind."""
+    """Describe the current context. Only supported queries are made, because any other would set a GL error."""
 
     def text(name: int) -> str:
         return bytes(function("glGetString", c_char_p, c_uint)(name) or b"").decode(errors="replace")

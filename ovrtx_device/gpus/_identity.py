@@ -18,15 +18,15 @@ class Gpu:
 
     Attributes:
         name: The product name.
-        uuid: ``GPU-`` and the UUID, as Warp spells it.
+        uuid: ``GPU-`` and the UUID, in Warp's format.
         pci_address: Such as ``0000:3b:00.0``.
         total_memory: In bytes.
-        mig: Whether this is a MIG instance. ``nvml`` is then the index of the GPU that holds it.
-        cuda: The CUDA ordinal, which counts only what ``CUDA_VISIBLE_DEVICES`` shows.
+        mig: Whether this is a MIG instance. ``nvml`` is then the index of its parent GPU.
+        cuda: The CUDA ordinal, which counts only the GPUs that ``CUDA_VISIBLE_DEVICES`` makes visible.
         nvml: The index in NVML and ``nvidia-smi``.
         egl: The index in ``eglQueryDevicesEXT``.
         vulkan: The index in ``vkEnumeratePhysicalDevices``.
-        missing: For each index that is ``None``, its name and the cause.
+        missing: Maps the name of each index that is ``None``, such as ``"egl"``, to the reason.
 
     Example:
         >>> import warp as wp
@@ -50,7 +50,7 @@ class Gpu:
 def identify(device: wp.Device) -> Gpu:
     """Find a resolved CUDA device in NVML, EGL and Vulkan.
 
-    Blocks while short-lived processes ask the drivers, so call it once and keep the result. Creates no CUDA context
+    Blocks while child processes query the drivers, so call it once and keep the result. Creates no CUDA context
     and loads no graphics library into this process. A library that is missing or broken is noted in ``Gpu.missing``.
 
     Raises:
@@ -66,7 +66,7 @@ def identify(device: wp.Device) -> Gpu:
 
 
 def entry_of(device: wp.Device) -> Entry:
-    """What Warp knows about a device without creating a context on it."""
+    """Build an ``Entry`` from the attributes of a Warp device, without creating a context on it."""
     if not adapt(device).is_cuda:
         raise ValueError(f"Expected a CUDA device, found {device}. Pass a GPU, such as resolve_device('cuda:0').")
     return Entry(device.ordinal, device.name, _survey.uuid_text(device.uuid), _survey.pci_text(device.pci_bus_id))
@@ -92,7 +92,7 @@ def locate(target: Entry, lists: Survey, *, known_in: str) -> Gpu:
 
 
 def every_device(lists: Survey) -> list[Gpu]:
-    """Each device that any library lists, once: CUDA's first, then masked, other vendors' and software ones."""
+    """Return every listed device once: CUDA's first, then GPUs hidden from CUDA, non-NVIDIA and software devices."""
     devices, seen = [], set[tuple[str, Entry]]()
     for api in APIS:
         for entry in lists[api].entries:
@@ -104,13 +104,14 @@ def every_device(lists: Survey) -> list[Gpu]:
 
 
 def matches(target: Entry, api: str, lists: Survey) -> list[Entry]:
-    """The entries in one list that are ``target``, matched by UUID, CUDA ordinal or PCI address; never by index."""
+    """Return the entries of one list that match ``target`` by UUID, CUDA ordinal or PCI address, never by index."""
     entries = lists[api].entries
     if target.uuid is None:
         return []
     if same := [entry for entry in entries if entry.uuid == target.uuid]:
         return same
-    # A CUDA ordinal means something only in the environment that gave it, so it goes through the survey's CUDA list.
+    # CUDA ordinals depend on the environment, which may have changed since Warp started. Convert EGL's ordinals to
+    # UUIDs with the CUDA list from the same survey.
     uuids = {entry.index: entry.uuid for entry in lists.get("cuda", Listing()).entries}
     anonymous = [entry for entry in entries if entry.uuid is None and entry.nvidia]
     if same := [entry for entry in anonymous if entry.cuda is not None and uuids.get(entry.cuda) == target.uuid]:
@@ -123,7 +124,7 @@ def matches(target: Entry, api: str, lists: Survey) -> list[Entry]:
 
 
 def mig_parent_uuid(target: Entry, lists: Survey) -> str | None:
-    """The UUID of the GPU that holds ``target``, if NVML lists it as a MIG instance."""
+    """Return the UUID of the parent GPU of ``target``, if NVML lists ``target`` as a MIG instance."""
     return next((entry.parent for entry in lists.get("nvml", Listing()).entries if entry.uuid == target.uuid), None)
 
 

@@ -1,4 +1,4 @@
-"""One GPU for each worker: read what the launcher says about this process, and pick its device."""
+"""Choose a GPU for each worker process from the rank and GPU assignment that its launcher provides."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from ovrtx_device.gpus._worker import Assignment, Worker, env_number, env_text
 
 
 def device_for_rank(*, share: bool = False) -> wp.Device:
-    """This worker's GPU under torchrun, Slurm, Open MPI or Ray; with no launcher, ``resolve_device("cuda")``.
+    """Return this worker's GPU under torchrun, Slurm, Open MPI or Ray, or ``resolve_device("cuda")`` with no launcher.
 
-    A worker that sees the node's GPUs gets the one numbered like its rank on that node. A worker that was given GPUs
-    of its own gets one of those. Warp's default device and torch's current device stay as they are.
+    If all of the node's GPUs are visible, the worker gets the one whose ordinal is its local rank. If the launcher
+    assigned GPUs to the worker, it gets one of those. Warp's default device and torch's current device do not change.
 
     Args:
-        share: Let workers share GPUs, in rotation, when there are more workers than GPUs.
+        share: Let workers share GPUs round-robin when there are more workers than GPUs.
 
     Warns:
         RuntimeWarning: Slurm bound this task to the same GPU as another, and ``share`` is false.
 
     Raises:
-        ValueError: There is no GPU for this worker, or a launcher's variable cannot be read.
+        ValueError: There is no GPU for this worker, or a launcher's environment variable has an invalid value.
 
     Example:
         >>> import os
@@ -58,9 +58,10 @@ def device_for_rank(*, share: bool = False) -> wp.Device:
 
 
 def current_worker() -> Worker | None:
-    """Who this process is under a launcher, or ``None`` under none. Does not start Warp.
+    """Describe this process as a launcher's worker, or return ``None`` if there is no launcher. Does not start Warp.
 
-    Launchers nest (``srun torchrun ...``) and the outer one's variables are inherited, so the innermost comes first.
+    Launchers can be nested (``srun torchrun ...``), and the outer launcher's variables are inherited, so the innermost
+    launcher takes precedence.
     """
     if ray := _ray():
         return ray
@@ -71,14 +72,18 @@ def current_worker() -> Worker | None:
     slurm = slurm_worker() if env_text("SLURM_LOCALID") == str(rank) and not env_text("TORCHELASTIC_RUN_ID") else None
     if slurm is None or slurm.local_size == 1:
         return inner
-    # A script has copied Slurm's rank into another launcher's variable, so Slurm's binding is about this process.
-    # If instead the ranks agree by chance, the task has several workers, so each goes by its rank in the task's GPUs.
+    # The ranks are equal, so assume that a script copied Slurm's rank into another launcher's variable. Slurm's GPU
+    # binding then applies to this process. The ranks may instead be equal by chance, in a task that has several
+    # workers. To cover that case, choose among the task's own GPUs by rank.
     by_rank = (replace(own, ordinal=rank % own.count) if own.all_its_own else own for own in slurm.assignments)
     return Worker("Slurm", rank, slurm.local_size or inner.local_size, (*by_rank, *inner.assignments))
 
 
 def global_rank() -> int | None:
-    """This worker's number over all nodes, which may share a folder for their files; ``None`` under no launcher."""
+    """Return this worker's rank across all nodes, or ``None`` if there is no launcher.
+
+    Use it in file names: nodes may share a folder, so the local rank is not unique there.
+    """
     if (worker := current_worker()) is None:
         return None
     variables = {"torchrun": "RANK", "Open MPI": "OMPI_COMM_WORLD_RANK", "Slurm": "SLURM_PROCID"}
@@ -87,7 +92,7 @@ def global_rank() -> int | None:
 
 
 def ordinal_for(worker: Worker, count: int, *, share: bool = False) -> int:
-    """Which of the ``count`` GPUs that CUDA shows this process is the worker's."""
+    """Return the ordinal of the worker's GPU, among the ``count`` GPUs that are visible to this process."""
     rank, mask = worker.local_rank, os.environ.get("CUDA_VISIBLE_DEVICES")
     if rank is None:
         return _ray_ordinal(worker.ray_gpu_ids, count, mask)
@@ -97,26 +102,32 @@ def ordinal_for(worker: Worker, count: int, *, share: bool = False) -> int:
         return rank % count if ordinal is None else ordinal
     of = "" if worker.local_size is None else f" of {worker.local_size}"
     masked = "" if mask is None else f" through CUDA_VISIBLE_DEVICES={mask!r}"
-    slurm = " `srun --gpus-per-task=1` gives each task its own." if worker.launcher == "Slurm" else ""
+    slurm = " `srun --gpus-per-task=1` gives each task its own GPU." if worker.launcher == "Slurm" else ""
     own = " If you gave each worker its own GPU yourself, use resolve_device('cuda:0')." if count == 1 else ""
     raise ValueError(
-        f"There is no GPU for local rank {rank}{of} ({worker.launcher}): it sees {count}{masked}, which other workers "
-        "may be using. Start no more workers on a node than it has GPUs, or let them share with "
+        f"There is no GPU for local rank {rank}{of} ({worker.launcher}): it sees {count} GPU(s){masked}, which other "
+        "workers may be using. Start no more workers on a node than it has GPUs, or let them share with "
         f"device_for_rank(share=True).{slurm}{own}"
     )
 
 
 def _ordinal_by_rank(rank: int, size: int | None, count: int, mask: str | None) -> int | None:
-    # One visible GPU may be this worker's own or everybody's. It is its own if a script set the mask to the rank.
+    # A single visible GPU may belong to this worker, or be visible to all workers. If CUDA_VISIBLE_DEVICES equals the
+    # rank, assume that a script set it to give this worker its own GPU.
     only = mask.strip() if mask is not None and count == 1 else None
     if only == str(rank):
         return 0
-    # If two workers inherit the mask "1", rank 1 takes it for its own. Rank 0 is the one that can tell.
+    # If two workers both inherit CUDA_VISIBLE_DEVICES=1, rank 1 mistakes that GPU for its own (above). Only rank 0 can
+    # detect the conflict, so rank 0 gets no GPU.
     return rank if rank < count and not (only == "1" and size == 2) else None
 
 
 def _ray_ordinal(ids: tuple[str, ...], count: int, mask: str | None) -> int:
-    """Ray names a GPU by its entry in the mask, which may list other workers' too, or by its index if there is none."""
+    """Return the lowest CUDA ordinal among the GPUs that Ray assigned.
+
+    Ray identifies a GPU by its entry in ``CUDA_VISIBLE_DEVICES``, which may also list other workers' GPUs. If that
+    variable is unset, Ray uses the GPU's index.
+    """
     entries = [str(index) for index in range(count)] if mask is None else [part.strip() for part in mask.split(",")]
     if len(entries) != count or not set(ids) <= set(entries):
         raise ValueError(
@@ -135,12 +146,12 @@ def _ray() -> Worker | None:
 
 
 def _torchrun() -> Worker | None:
-    # Training scripts spell "not distributed" as -1.
+    # Training scripts set LOCAL_RANK to -1 to mean "not distributed".
     if env_text("LOCAL_RANK") == "-1" or (rank := env_number("LOCAL_RANK")) is None:
         return None
     size = env_number("LOCAL_WORLD_SIZE")
-    # With --virtual-local-rank every worker is told that it is local rank 0, and sees only its own GPU. No variable
-    # tells the node's first worker so.
+    # With --virtual-local-rank, every worker has LOCAL_RANK=0 and sees only its own GPU. RANK reveals this mode to
+    # every worker but the node's first, which has to read torchrun's command line.
     virtual = rank == 0 and size and ((env_number("RANK") or 0) % size or _parent_has_virtual_local_rank())
     return Worker("torchrun", rank, size, (Assignment(1),) if virtual else ())
 

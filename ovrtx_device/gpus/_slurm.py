@@ -1,4 +1,4 @@
-"""Which GPUs Slurm's ``srun`` bound to this task."""
+"""Work out from Slurm's environment variables which GPUs ``srun`` bound to this task."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ def _assignments(rank: int, size: int | None) -> Iterator[Assignment]:
     elif number and (kind == "per_task" or int(number[0]) == 1):  # "single:2" puts two tasks on each GPU
         yield _in_blocks(rank, int(number[0]))
 
-    # What the job asked for. With "closest" it says that the GPUs a task is shown are its own.
+    # Fall back to the number of GPUs that the job requested for each task. With "closest" binding, such a request means
+    # that the GPUs visible to a task belong to that task.
     asked = re.search(r"([1-9][0-9]*)$", env_text("SLURM_GPUS_PER_TASK")) or re.search(
         r"gres[/:]gpu[^,]*[=:]([1-9][0-9]*)", env_text("SLURM_TRES_PER_TASK")
     )
@@ -42,15 +43,15 @@ def _assignments(rank: int, size: int | None) -> Iterator[Assignment]:
 
     near = env_text("SLURM_STEP_GPUS").split(",")
     if kind == "closest" and any(near) and size is not None and size > len(near):
-        # Nothing says which tasks are shown the same GPUs. If each takes the one whose index on the node is its rank,
-        # no two take the same.
+        # No variable shows which tasks see the same GPUs. To avoid conflicts, each task takes only the GPU whose index
+        # on the node equals its rank.
         yield Assignment(len(near), near.index(str(rank)) if str(rank) in near else None, all_its_own=False)
 
 
 def _binding() -> tuple[str, str]:
-    """The kind of GPU binding and its argument, such as ``("map", "3,2,1,0")``; empty strings if there is none.
+    """Return the kind of GPU binding and its argument, such as ``("map", "3,2,1,0")``, or two empty strings if unbound.
 
-    Only ``SLURMD_TRES_BIND`` shows srun's own options. The others are inherited from sbatch or salloc.
+    Only ``SLURMD_TRES_BIND`` shows srun's own options. The other variables are inherited from sbatch or salloc.
     """
     parts = [part for name in ("SLURMD_TRES_BIND", "SLURM_TRES_BIND") for part in re.split("[+;]", env_text(name))]
     options = [*(part for part in parts if re.match("(gres[/:])?gpu:", part)), env_text("SLURM_GPU_BIND")]
@@ -59,13 +60,16 @@ def _binding() -> tuple[str, str]:
 
 
 def _in_blocks(rank: int, count: int) -> Assignment:
-    """Each task has the next ``count`` GPUs. When they run out, Slurm hands out the first ones again."""
+    """Assign each task the next ``count`` GPUs. When the node's GPUs run out, Slurm reuses the first ones."""
     on_node = env_number("SLURM_GPUS_ON_NODE")
     return Assignment(count, shared=on_node is not None and rank * count >= on_node)
 
 
 def _from_masks(masks: list[int]) -> Assignment:
-    """``masks`` ends with this task's. In rank order, each task takes a GPU of its mask that no earlier one took."""
+    """Choose this task's GPU from ``masks``, the GPU bit masks of the tasks from rank 0 up to this one.
+
+    In rank order, each task takes a GPU in its mask that no earlier task took.
+    """
     taken = set[int]()
     for rank, mask in enumerate(masks):
         gpus = [bit for bit in range(mask.bit_length()) if mask >> bit & 1]

@@ -1,4 +1,4 @@
-"""Ask each library for its list of GPUs, in a process of its own.
+"""Query each library (CUDA, NVML, EGL, Vulkan) for its list of GPUs, each in a separate child process.
 
 If a driver hangs or crashes, only its own list is lost. No driver is loaded into the caller's process.
 """
@@ -32,10 +32,10 @@ class Entry:
 
     index: int
     name: str = ""
-    uuid: str | None = None  # as uuid_text spells it
-    pci: str | None = None  # as pci_text spells it
+    uuid: str | None = None  # normalized by uuid_text
+    pci: str | None = None  # normalized by pci_text
     memory: int | None = None
-    parent: str | None = None  # NVML: the UUID of the GPU that holds this MIG instance
+    parent: str | None = None  # NVML only: the UUID of this MIG instance's parent GPU
     cuda: int | None = None  # EGL, where there is no UUID: the device's CUDA ordinal
     software: bool = False
     nvidia: bool = True  # driven by NVIDIA's driver; Mesa lists NVIDIA cards that it cannot drive
@@ -43,7 +43,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Listing:
-    """One library's answer."""
+    """The result of probing one library: its devices and version, or the reason that the probe failed."""
 
     entries: tuple[Entry, ...] = ()
     version: str | None = None
@@ -55,7 +55,7 @@ Survey = Mapping[str, Listing]
 
 
 def survey(names: Sequence[str], timeout: float = 60.0) -> dict[str, Listing]:
-    """Run the named probes side by side, for ``timeout`` seconds at most. A probe's failure is part of the result."""
+    """Run the named probes in parallel, for ``timeout`` seconds at most. A probe's failure is part of the result."""
     deadline = time.monotonic() + timeout
     with ThreadPoolExecutor(len(names)) as pool, contextlib.ExitStack() as at_exit:
         answers = {}
@@ -71,18 +71,18 @@ def survey(names: Sequence[str], timeout: float = 60.0) -> dict[str, Listing]:
 
 
 def describe_failure(name: str, listing: Listing) -> str:
-    """A sentence that says why a library gave no list."""
+    """Return a sentence that explains why a library's probe failed."""
     return f"{LABELS[name]} {_VERBS[listing.status]}: {listing.detail}."
 
 
 def uuid_text(text: str | None) -> str | None:
-    """Any library's spelling of a UUID, as Warp spells it."""
+    """Normalize a UUID from any library to Warp's format, or return ``None`` if it is not a UUID."""
     digits = re.sub(r"^(gpu|mig)|-", "", (text or "").lower())
     return f"GPU-{uuid.UUID(digits)}" if re.fullmatch(r"[0-9a-f]{32}", digits) else None
 
 
 def pci_text(text: str | None) -> str | None:
-    """Any library's spelling of a PCI address, as ``lspci -D`` spells it. Warp leaves the function out."""
+    """Normalize a PCI address to the format of ``lspci -D``. Warp omits the function number, which defaults to 0."""
     parts = re.fullmatch(r"([0-9a-f]+):([0-9a-f]{2}:[0-9a-f]{2})(\.[0-7])?", (text or "").lower())
     return f"{int(parts[1], 16):04x}:{parts[2]}{parts[3] or '.0'}" if parts else None
 
@@ -99,7 +99,7 @@ def listing_from(answer: Mapping[str, Any]) -> Listing:
 def _start_probe(name: str) -> subprocess.Popen[bytes]:
     if not sys.executable or getattr(sys, "frozen", False):
         raise OSError("this program has no Python interpreter")
-    # -S skips site's start-up work: the child is given this process's search path instead.
+    # -S skips the start-up work of the site module. The child gets this process's sys.path as arguments instead.
     command = [sys.executable, "-S", "-P", *map(str, (_DRIVERS / "_child.py", _DRIVERS / f"{name}.py", *sys.path))]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 

@@ -1,4 +1,4 @@
-"""What a launcher says about this process, and the reading of its environment variables."""
+"""Data classes that describe a launcher's worker process, and helpers that read its environment variables."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Assignment:
-    """A launcher's word that it has narrowed what this worker sees to ``count`` GPUs, and which of them to take.
+    """A launcher's claim that it limited this worker to ``count`` visible GPUs, and which of them the worker uses.
 
-    It holds only if CUDA does show that many, because other processes inherit a launcher's variables too.
+    The claim is trusted only if CUDA lists exactly ``count`` GPUs, because other processes also inherit a launcher's
+    variables.
     """
 
     count: int
-    ordinal: int | None = 0  # None if each of them may be another worker's
-    all_its_own: bool = True  # no other worker is meant to see them
+    ordinal: int | None = 0  # None if every visible GPU may belong to another worker
+    all_its_own: bool = True  # these GPUs are meant to be visible to this worker only
     shared: bool = False  # the launcher gave this GPU to an earlier worker too
 
 
@@ -27,11 +28,11 @@ class Worker:
     launcher: str
     local_rank: int | None = None  # None under Ray, which assigns GPUs instead of ranks
     local_size: int | None = None
-    assignments: tuple[Assignment, ...] = ()  # the most trusted first
+    assignments: tuple[Assignment, ...] = ()  # candidates, with the most reliable first
     ray_gpu_ids: tuple[str, ...] = ()
 
     def assignment(self, count: int) -> Assignment | None:
-        """The assignment that explains why CUDA shows ``count`` GPUs."""
+        """Return the first assignment that is consistent with ``count`` visible GPUs."""
         return next((assignment for assignment in self.assignments if assignment.count == count), None)
 
 

@@ -1,4 +1,4 @@
-"""A report at the first out-of-memory error, made while the evidence is still there."""
+"""Write a report on GPU and host memory at the first out-of-memory error, before that state changes."""
 
 import contextlib as _contextlib
 import os as _os
@@ -12,14 +12,15 @@ __all__ = ["report_first_oom"]
 def report_first_oom(
     directory: str | _os.PathLike[str], *, label: str | None = None
 ) -> "_contextlib.AbstractContextManager[None, None]":
-    """Write a report, as text and JSON, if this process's first allocation failure leaves the ``with`` block.
+    """Write a report, as text and JSON, if this process's first allocation failure propagates out of the block.
 
-    The exception goes on unchanged, with a note that gives the verdict and the path. Later failures get a note that
-    points to the first report. Making the report blocks for under 5 s, allocates no GPU memory, waits for no stream
-    and leaves the current CUDA context alone. Blocks may be nested, and used on any thread.
+    The same exception propagates, with an added note that gives the diagnosed cause and the report's path. Later
+    failures get a note that points to the first report. Making the report blocks for under 5 s, allocates no GPU
+    memory, synchronizes no stream and does not change the current CUDA context. The ``with`` blocks may be nested,
+    and used on any thread.
 
     Args:
-        directory: Where the two files go. It is made only when there is something to write.
+        directory: The folder for the two files. It is created only when there is something to write.
         label: What the block is doing, such as ``"frame 120"``. Under pytest, the default is the current test.
 
     Raises:

@@ -1,4 +1,4 @@
-"""Every GPU of the machine and the processes on it, from NVML or else from ``nvidia-smi``."""
+"""List every GPU of the machine and the processes that use it, with NVML or, as a fallback, ``nvidia-smi``."""
 
 from __future__ import annotations
 
@@ -45,7 +45,8 @@ def ask_nvml(cards: list[Card]) -> None:
             if (memory := ask("nvmlDeviceGetMemoryInfo", handle)) is not None:
                 card.free_bytes, card.total_bytes = memory.free, memory.total
             lists = ("nvmlDeviceGetComputeRunningProcesses", "nvmlDeviceGetGraphicsRunningProcesses")
-            # A renderer is in both lists, each time with its whole amount.
+            # A process that uses both compute and graphics is in both lists with its total usage, so do not add the
+            # two.
             held = {(entry.pid, entry.usedGpuMemory) for query in lists for entry in ask(query, handle) or ()}
             largest = dict(sorted(held, key=lambda entry: entry[1] or 0))
             card.processes = [Process(pid, largest[pid], ask("nvmlSystemGetProcessName", pid)) for pid in largest]
@@ -63,7 +64,8 @@ def ask_nvidia_smi(cards: list[Card], deadline: float) -> None:
         )
         if done.returncode:
             raise RuntimeError(f"exit status {done.returncode}: {(done.stdout + done.stderr).strip()}")
-        split = (line.split(",", len(columns) - 1) for line in done.stdout.splitlines())  # names, last, hold commas
+        # The last column is a name, which may contain commas.
+        split = (line.split(",", len(columns) - 1) for line in done.stdout.splitlines())
         return [[cell.strip() for cell in row] for row in split if len(row) == len(columns)]
 
     def size(mebibytes: str) -> int | None:

@@ -1,7 +1,7 @@
-"""The failing GPU as this process sees it, from the CUDA driver or else from Warp.
+"""Query this process's memory use on the GPU that failed, with the CUDA driver or, as a fallback, Warp.
 
-Nothing here starts CUDA or creates a context, since a context takes GPU memory. Answers go into the ``GpuEvidence``
-one by one, so that those given before a call hangs are kept.
+Nothing here initializes CUDA or creates a context, because a context takes GPU memory. Each result is stored in the
+``GpuEvidence`` immediately, so that earlier results are kept if a later call hangs.
 """
 
 from __future__ import annotations
@@ -44,11 +44,11 @@ class GpuEvidence:
     pools: dict[str, Pool] = field(default_factory=dict)
     torch_bytes: int | None = None
     mapped_bytes: int | None = None  # an estimate of all the CUDA allocations of this process
-    errors: dict[str, str] = field(default_factory=dict)  # by driver function
+    errors: dict[str, str] = field(default_factory=dict)  # driver function name -> the error that it returned
 
 
 class DriverQueries:
-    """cuda-bindings, with each refusal kept as evidence instead of raised."""
+    """Queries the driver through cuda-bindings. CUDA errors are recorded in ``gpu.errors`` instead of being raised."""
 
     def __init__(self, gpu: GpuEvidence) -> None:
         self.api: Any = importlib.import_module("cuda.bindings.driver")
@@ -69,7 +69,7 @@ class DriverQueries:
         self.gpu.current_context = None if context is None else int(context)
 
     def read_gpu(self) -> None:
-        """Fill in the rest. Call this on a thread of its own, since it changes the current context."""
+        """Fill in the other fields of ``self.gpu``. This changes the current context, so run it on its own thread."""
         gpu = self.gpu
         current = None
         if gpu.current_context and self.ask("cuCtxSetCurrent", self.api.CUcontext(gpu.current_context)) is not None:
@@ -114,7 +114,7 @@ class DriverQueries:
             gpu.mapped_bytes = self._estimate_mapped()
 
     def _estimate_mapped(self) -> int | None:
-        """What this process has allocated through CUDA by any means, found by sampling its address space.
+        """Estimate the total size of this process's CUDA allocations on the GPU, by sampling its address space.
 
         No driver call gives this figure, and in a container NVML often does not either.
         """
@@ -122,7 +122,7 @@ class DriverQueries:
         if not ranges:
             return None
         pages = sum(map(len, ranges)) // _PAGE
-        step = (pages // _SAMPLES | 1) * _PAGE  # odd, so as not to fall in step with allocations of one size
+        step = (pages // _SAMPLES | 1) * _PAGE  # an odd number of pages avoids aliasing with equal-sized allocations
         which_gpu = self.api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         hits = 0
         for span in ranges:
@@ -136,9 +136,10 @@ class DriverQueries:
 
 
 def ask_warp(gpu: GpuEvidence) -> None:
-    """The part of the evidence that Warp can give where cuda-bindings cannot."""
+    """Fill in the fields that Warp can provide. This is the fallback when cuda-bindings is missing or fails."""
     devices = [device for device in wp.get_cuda_devices() if device.is_primary] if warp_runtime() else []
-    if warp_runtime() and not devices:  # where there are GPUs, Warp does not know of other libraries' contexts
+    # If GPUs exist, in_use stays unknown, because Warp does not see other libraries' contexts.
+    if warp_runtime() and not devices:
         gpu.in_use = False
     if gpu.ordinal is None:
         gpu.ordinal = _only_candidate([device.has_context for device in devices])
@@ -147,7 +148,7 @@ def ask_warp(gpu: GpuEvidence) -> None:
             gpu.source, gpu.name, gpu.uuid = "warp", device.name, device.uuid
             if device.has_context:
                 gpu.has_context = True
-                if total := device.total_memory:  # Warp answers 0 when the query fails
+                if total := device.total_memory:  # Warp returns 0 when the query fails
                     gpu.free_bytes, gpu.total_bytes = device.free_memory, total
                 if device.is_mempool_supported:
                     gpu.pools["default"] = Pool(
@@ -158,14 +159,14 @@ def ask_warp(gpu: GpuEvidence) -> None:
 
 
 def _only_candidate(in_use: list[bool]) -> int | None:
-    """The GPU that an error must mean when it names none: the only one in use, or the only one there is."""
+    """Infer the GPU for an error that names none: the only GPU in use, or else the only GPU that exists."""
     candidates = [ordinal for ordinal, used in enumerate(in_use) if used or not any(in_use)]
     return candidates[0] if len(candidates) == 1 else None
 
 
 def _held_by_torch(ordinal: int | None) -> int | None:
     cuda = sys.modules.get("torch.cuda")
-    # torch's other back end draws on the pool, which is counted already.
+    # torch's cudaMallocAsync back end allocates from the CUDA memory pool, which is already counted.
     if cuda is None or not cuda.is_initialized() or cuda.get_allocator_backend() != "native":
         return None
     return int(cuda.memory_reserved(ordinal))

@@ -1,4 +1,7 @@
-"""Query the host, the driver and NVML under one deadline. If one fails or hangs, the others still answer."""
+"""Gather the report's data from the host, the CUDA driver and NVML, under one deadline.
+
+If one probe fails or hangs, the results of the others are still returned.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +25,11 @@ class Evidence:
     gpu: _cuda.GpuEvidence = field(default_factory=_cuda.GpuEvidence)
     cards: list[_cards.Card] = field(default_factory=list)
     host: _host.Host = field(default_factory=_host.Host)
-    unanswered: dict[str, str] = field(default_factory=dict)  # why, by probe
+    unanswered: dict[str, str] = field(default_factory=dict)  # probe name -> why it gave no result
 
     @property
     def card(self) -> _cards.Card | None:
-        """The failing GPU among the machine's. Only the UUID joins them: CUDA and NVML number GPUs differently."""
+        """The entry of ``cards`` for the failing GPU. Matched by UUID, as CUDA and NVML number GPUs differently."""
         return next((card for card in self.cards if card.uuid.lower() == (self.gpu.uuid or "").lower()), None)
 
 
@@ -46,7 +49,10 @@ def gather(failure: Failure) -> Evidence:
         return True
 
     def start(name: str, probe: Callable[[], object]) -> Callable[[], None]:
-        """Run a probe on a daemon thread, which a hung driver cannot make the process wait for. Returns the wait."""
+        """Start a probe, and return a function that waits for it until the deadline.
+
+        The probe runs on a daemon thread, so that a hung driver cannot prevent the process from exiting.
+        """
         thread = threading.Thread(target=probe, name=f"ovrtx_device.oom {name}", daemon=True)
         started = attempt(f"thread for {name}", thread.start)
         return lambda: thread.join(max(deadline - time.monotonic(), 0)) if started else None
@@ -63,7 +69,7 @@ def gather(failure: Failure) -> Evidence:
         if not attempt("cuda-bindings", drivers[0].read_gpu) and evidence.gpu.free_bytes is None:
             attempt("warp", lambda: _cuda.ask_warp(evidence.gpu))
 
-    # The host comes first and needs no thread: a process that is out of address space cannot start one.
+    # Probe the host first and on this thread, because a process that is out of address space cannot start a thread.
     attempt("host", lambda: _host.ask_host(evidence.host))
     wait_for_cards = start("cards", ask_cards)
     start("driver", load_driver)()
@@ -75,7 +81,7 @@ def gather(failure: Failure) -> Evidence:
 
 
 def _snapshot(evidence: Evidence) -> Evidence:
-    """A copy that a late probe can no longer change."""
+    """Deep-copy the evidence, so that a probe that is still running after the deadline cannot change the result."""
     while True:
         try:
             return copy.deepcopy(evidence)

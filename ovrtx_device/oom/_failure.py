@@ -1,4 +1,7 @@
-"""Which exceptions are allocation failures, and what they say about the request. Imports none of the libraries."""
+"""Recognize allocation failures among exceptions, and parse the requested size and the device from them.
+
+Exceptions are matched by class name and message, so this module imports none of the libraries that raise them.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _CUDA = re.compile(
     r"cudaErrorMemoryAllocation|CU[A-Z]+_STATUS_ALLOC_FAILED|CUDA staging allocation failed .*error=(?:2\b|out of mem)"
 )
 _TORCH_HOST = re.compile(r"DefaultCPUAllocator: (?:can't allocate|not enough) memory")
-# A queued operation that runs out of memory has the code OP_FAILED, and only its words tell.
+# A queued ovstage operation that runs out of memory has the generic code OP_FAILED, so its message must be matched.
 _OVSTAGE = re.compile(
     r"^OUT_OF_MEMORY\b|out of memory|failed to allocate|(?<!staging )allocation failed|bad_alloc", re.IGNORECASE
 )
@@ -29,13 +32,13 @@ _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 _LIBRARIES = {"cuda", "cupy", "cupy_backends", "ovstage", "torch"}
 
 _OUT_OF_MEMORY = 2
-# No driver, no device, a faulted kernel, a call that a graph capture forbids.
+# CUDA error codes with other causes: no driver, no device, a kernel fault, or a call forbidden during graph capture.
 _NOT_MEMORY = {35, 100, *range(700, 720), *range(900, 911)}
 
 
 @dataclass(frozen=True)
 class Failure:
-    """One failed allocation. ``None`` stands for whatever the error does not say."""
+    """One failed allocation. A field is ``None`` if the error does not give that information."""
 
     type: str
     message: str
@@ -46,7 +49,7 @@ class Failure:
 
 
 def linked_exceptions(error: BaseException) -> Iterator[BaseException]:
-    """``error`` and every exception behind it: causes, contexts (suppressed ones too) and members of groups."""
+    """Yield ``error`` and, recursively, its causes, its contexts (even suppressed ones) and its group members."""
     seen: set[int] = set()
     waiting: list[BaseException | None] = [error]
     while waiting:
@@ -66,23 +69,23 @@ def message_of(error: BaseException) -> str:
 
 
 def warp_runtime() -> Any:
-    """Warp's runtime if it has started, else ``None``. Every public way to ask would start it."""
+    """Return Warp's runtime, or ``None`` if Warp is not initialized. Warp's public API would initialize it."""
     return getattr(sys.modules.get("warp._src.context"), "runtime", None)
 
 
 def find_failure(error: BaseException) -> Failure | None:
-    """The allocation failure in ``error`` or behind it; of several, the first that gives a size."""
+    """Find an allocation failure in ``error`` or its linked exceptions, preferring the first that gives a size."""
     failures = filter(None, map(as_allocation_failure, linked_exceptions(error)))
     return min(failures, key=lambda failure: failure.requested_bytes is None, default=None)
 
 
 def as_allocation_failure(error: BaseException) -> Failure | None:
-    """The allocation failure that ``error`` itself is, whatever lies behind it."""
+    """Parse ``error`` itself as an allocation failure, ignoring its linked exceptions."""
     kind, message = type(error), message_of(error)
     name = kind.__name__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__name__}"
     classes = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
     libraries = _LIBRARIES & {package for package, _ in classes}
-    # An assertion or a skip that merely quotes one of the messages is none of these.
+    # Check the type, to exclude an assertion or a pytest skip that only quotes an out-of-memory message.
     if not (libraries or kind is Exception or isinstance(error, RuntimeError | MemoryError)):
         return None
     if _OTHER_CAUSE.search(message):
@@ -112,13 +115,16 @@ def as_allocation_failure(error: BaseException) -> Failure | None:
 
 
 def _warp_native_error(error: BaseException) -> tuple[str | None, int | None]:
-    """The CUDA error behind an exception of Warp's, which has one message for a null pointer of any cause."""
+    """Return the text and code of the CUDA error that caused a Warp exception.
+
+    Warp raises the same message whenever an allocator returns a null pointer, whatever the cause.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     runtime = warp_runtime()
     if runtime is None or not frames or not frames[-1].f_globals.get("__name__", "").startswith("warp."):
         return None, None
     if frames[-1].f_code.co_qualname.startswith("CpuDefaultAllocator."):
-        return None, None  # malloc leaves Warp's last error as it was
+        return None, None  # a failed malloc does not set Warp's last error, which would be stale
     native = runtime.get_error_string()
     code = re.match(r"Warp CUDA error (\d+)", native)
     return native or None, int(code[1]) if code else None

@@ -1,4 +1,4 @@
-"""The host's side of the evidence: its memory, and the limits on this process's address space."""
+"""Read the host's memory use, and the limits on this process's address space."""
 
 from __future__ import annotations
 
@@ -50,13 +50,13 @@ def ask_host(host: Host) -> None:
 
 
 def reserved_ranges() -> list[range]:
-    """The addresses that this process has reserved and the CPU cannot touch, where CUDA puts device memory."""
+    """Return this process's reserved address ranges that the CPU cannot access. CUDA maps device memory there."""
     found = re.findall(r"^(\w+)-(\w+) ---", _read("/proc/self/maps"), re.MULTILINE)
     return [range(int(start, 16), int(end, 16)) for start, end in found]
 
 
 def _read(path: str) -> str:
-    """A kernel file's text, or nothing on a system that lacks the file or hides it."""
+    """Read a file in /proc or /sys. Return an empty string if it is missing or unreadable."""
     try:
         return Path(path).read_text(encoding="utf-8", errors="replace")
     except OSError:
@@ -65,7 +65,7 @@ def _read(path: str) -> str:
 
 def _number(*paths: str) -> int | None:
     numbers = (int(text) for path in paths if (text := _read(path).strip()).isdigit())
-    return next((number for number in numbers if number < 2**62), None)  # cgroup v1 spells "no limit" as about 2**63
+    return next((number for number in numbers if number < 2**62), None)  # cgroup v1 reports "no limit" as about 2**63
 
 
 def _ask_windows(host: Host) -> None:

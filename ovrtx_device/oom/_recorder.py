@@ -1,4 +1,4 @@
-"""Make one report at the first allocation failure, write it, and point every failure to it."""
+"""Write one report at the first allocation failure, and add a note with its location to every such exception."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from ovrtx_device.oom._verdict import verdict_for
 
 _VERSION = 1
 _WRITE_SECONDS = 1.0
-# Never the whole environment or the command line: reports get attached to public bug reports.
+# Record only these variables, not the whole environment or the command line, because users share reports publicly.
 _VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "CUDA_DEVICE_ORDER",
@@ -53,7 +53,7 @@ class Report:
 
 
 class Recorder:
-    """Makes at most one report. The process has one recorder, and so has each pytest run."""
+    """Makes at most one report. There is one recorder for the process, and one for each pytest run."""
 
     def __init__(self) -> None:
         self.reset()
@@ -64,13 +64,13 @@ class Recorder:
         self.report: Report | None = None
 
     def adopt(self, report: Report) -> None:
-        """Take another recorder's report as the first, unless there has been a first already."""
+        """Use another recorder's report as this one's, unless this recorder has already handled a failure."""
         with self._lock:
             if not self._tried:
                 self._tried, self.report = True, report
 
     def record(self, error: BaseException, directory: Path, label: object) -> None:
-        """If ``error`` is an allocation failure, report it or point it to the earlier report. Never raises."""
+        """If ``error`` is an allocation failure, report it or add a note about the earlier report. Never raises."""
         with contextlib.suppress(Exception):
             failure = find_failure(error)
             if failure is not None:
@@ -89,7 +89,7 @@ class Recorder:
             return self.report.note
         if self.report is None or self.report.is_about(error):
             return None
-        return f"Report on this process's first out-of-memory error, an earlier one: {self.report.location}"
+        return f"This process ran out of memory earlier. Report on that first error: {self.report.location}"
 
 
 def _make_report(error: BaseException, failure: Failure, directory: Path, label: object) -> Report:
@@ -114,7 +114,7 @@ def _make_report(error: BaseException, failure: Failure, directory: Path, label:
         "traceback": "".join(traceback.format_exception(error, limit=-8)),
     }
     text = as_text(data)
-    # Ranks in containers share folders and process ids, and may share a seed.
+    # Ranks in containers can share a folder, a process id and a random seed, so the suffix comes from os.urandom.
     path = directory / f"oom-{now:%Y%m%dT%H%M%SZ}-{evidence.pid}-{os.urandom(4).hex()}.txt"
     problem = _write({path: text, path.with_suffix(".json"): json.dumps(data, indent=2) + "\n"})
     location = str(path) if problem is None else f"not written to {directory} ({problem})"
@@ -122,7 +122,10 @@ def _make_report(error: BaseException, failure: Failure, directory: Path, label:
 
 
 def _write(files: dict[Path, str]) -> str | None:
-    """Write the files and return ``None``, or what went wrong. A network folder may hang, hence the thread."""
+    """Write the files, and return ``None`` on success or a description of the error.
+
+    The writes run on a thread with a timeout, because a network folder may hang.
+    """
     outcomes: list[str | None] = [f"no answer in {_WRITE_SECONDS:g} s"]
 
     def write() -> None:
@@ -138,7 +141,7 @@ def _write(files: dict[Path, str]) -> str | None:
     thread = threading.Thread(target=write, name="ovrtx_device.oom write", daemon=True)
     try:
         thread.start()
-    except RuntimeError:  # no room for another stack
+    except RuntimeError:  # there is no memory for another thread's stack
         write()
     else:
         thread.join(_WRITE_SECONDS)

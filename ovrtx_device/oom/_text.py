@@ -1,4 +1,4 @@
-"""The report for people, derived from the same data as the JSON one."""
+"""Format the out-of-memory report as text, from the same data as the JSON report."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def as_text(data: dict[str, Any]) -> str:
 
 
 def printable(text: str) -> str:
-    """``text`` as one line that can neither steer a terminal nor fail to encode."""
+    """Escape unprintable characters, so that ``text`` is one line, has no terminal control codes and can be encoded."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

@@ -1,4 +1,4 @@
-"""Name the cause of an allocation failure, or say that the measurements do not show it."""
+"""Diagnose the cause of an allocation failure from the measurements, or report that the cause is unknown."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from ovrtx_device.oom._evidence import Evidence
 from ovrtx_device.oom._failure import format_bytes
 
 _ROUNDING = 64 * 1024**2  # allocators round a request up, and the driver keeps the last few pages
-_NEARLY_NONE = 256 * 1024**2  # where the size asked for is not known
+_NEARLY_NONE = 256 * 1024**2  # less free memory than this counts as full when the request's size is unknown
 _CONTEXT = 1024**3  # an allowance for a context and its loaded kernels, which no allocator counts
 
 
@@ -30,8 +30,8 @@ def verdict_for(evidence: Evidence) -> Verdict:
     if asked is not None and total is not None and asked > total:
         return Verdict(
             "request_too_large",
-            f"The request exceeds the card: {format_bytes(asked)} asked of a GPU that has {format_bytes(total)} "
-            "in all. Check the shape and dtype of the array.",
+            f"The request exceeds the card: {format_bytes(asked)} was requested on a GPU that has "
+            f"{format_bytes(total)} in all. Check the shape and dtype of the array.",
         )
     faults = [error for error in gpu.errors.values() if "ILLEGAL" in error or "LAUNCH_FAILED" in error]
     if faults:
@@ -43,8 +43,8 @@ def verdict_for(evidence: Evidence) -> Verdict:
     if asked is not None and total - free <= min(_CONTEXT, total // 4):
         return Verdict(
             "request_too_large",
-            f"The request exceeds the card: {format_bytes(asked)} asked of a nearly empty GPU that can give "
-            f"{format_bytes(free)}. Check the shape and dtype of the array.",
+            f"The request exceeds the card: {format_bytes(asked)} was requested on a nearly empty GPU that has "
+            f"{format_bytes(free)} free. Check the shape and dtype of the array.",
         )
     return _card_full(evidence, free, total - free)
 
@@ -64,18 +64,18 @@ def _address_space(evidence: Evidence) -> str:
 
 
 def _card_not_full(evidence: Evidence, free: int | None) -> Verdict:
-    """The verdict where the card has room, or where its free memory could not be read."""
+    """Return the verdict for a GPU that has enough free memory, or whose free memory could not be read."""
     failure, host = evidence.failure, evidence.host
     if host.available_bytes is not None and host.available_bytes < _NEARLY_NONE:
         return _host_memory(evidence)
 
     signs = [
-        f"{function} answers {error}."
+        f"{function} returned {error}."
         for function, error in evidence.gpu.errors.items()
         if "MemPool" in function and "OUT_OF_MEMORY" in error
     ]
     if host.address_space_limit_bytes is not None and host.address_space_bytes is not None:
-        # A CUDA pool reserves addresses on the scale of the whole card, however little is asked of it.
+        # A CUDA memory pool reserves address space comparable to the GPU's total memory, even for a small request.
         wanted = max(failure.requested_bytes or 0, evidence.gpu.total_bytes or 0, _NEARLY_NONE)
         if host.address_space_limit_bytes - host.address_space_bytes < 2 * wanted:
             signs.append(_address_space(evidence))
@@ -85,24 +85,28 @@ def _card_not_full(evidence: Evidence, free: int | None) -> Verdict:
     if free is None:
         gap = "the GPU's free memory could not be read" if failure.memory else "host or GPU memory may have run out"
         return Verdict("unknown", " ".join([f"The cause is unknown: {gap}.", *signs]))
-    # An array that only an unfinished expression held, such as a list comprehension, is freed as the error unwinds.
+    # Arrays held only by an unfinished expression, such as a list comprehension, are freed as the exception propagates.
+    # The GPU may therefore have been full at the failure, which the pool's peak size would show.
     pools = evidence.gpu.pools.values()
     released = max(((pool.reserved_peak_bytes or 0) - (pool.reserved_bytes or 0) for pool in pools), default=0)
     if not signs and failure.requested_bytes is not None and free - released < failure.requested_bytes:
         return Verdict(
             "unknown",
-            f"The cause is unknown: {format_bytes(free)} is free now, but this process's pool has held "
-            f"{format_bytes(released)} more, so it may have filled the card and freed it as the error was raised.",
+            f"The cause is unknown: {format_bytes(free)} is free now, but this process's pool was "
+            f"{format_bytes(released)} larger at its peak. The pool may have filled the card, and then freed that "
+            "memory as the error was raised.",
         )
     if signs or (failure.requested_bytes is not None and failure.memory == "gpu"):
-        request = "" if failure.requested_bytes is None else f" and {format_bytes(failure.requested_bytes)} was asked"
+        request = (
+            "" if failure.requested_bytes is None else f" and {format_bytes(failure.requested_bytes)} was requested"
+        )
         hint = "Check for a limit on the pool or the allocator, or for memory that was freed just after the failure."
         opening = f"Memory is free, so the pool or the address space failed: {format_bytes(free)} is free{request}."
         return Verdict("pool_or_address_space", " ".join([opening, *(signs or [hint])]))
     return Verdict(
         "unknown",
-        f"The cause is unknown: the GPU has {format_bytes(free)} free, and the error does not say how much of which "
-        "memory was asked for.",
+        f"The cause is unknown: the GPU has {format_bytes(free)} free, and the error does not say how much memory "
+        "was requested, or whether it was host or GPU memory.",
     )
 
 
@@ -111,14 +115,15 @@ def _card_full(evidence: Evidence, free: int, used: int) -> Verdict:
     processes = evidence.card.processes if evidence.card else []
     state = f"of the {format_bytes(used)} in use, and {format_bytes(free)} is free"
 
-    # In a container the list may be empty or show the host's process ids, so it counts only if it has ours.
+    # In a container, the process list may be empty or use the host's process ids. Trust it only if it has our id.
     listed = next((process.used_bytes for process in processes if process.pid == evidence.pid), None)
     pools = {pool.handle: pool.reserved_bytes or pool.used_bytes or 0 for pool in gpu.pools.values()}
     own = max(listed or 0, sum(pools.values()) + (gpu.torch_bytes or 0), gpu.mapped_bytes or 0)
     if 2 * own >= used:
         summary = f"This process filled the card: it holds {format_bytes(min(own, used))} {state}."
         idle = max(((pool.reserved_bytes or 0) - (pool.used_bytes or 0) for pool in gpu.pools.values()), default=0)
-        if 2 * idle > own:  # a pool grows before it gives up, and its release threshold may let it keep all of that
+        # A pool grows before an allocation fails, and its release threshold may let it keep that memory.
+        if 2 * idle > own:
             summary += f" {format_bytes(idle)} of it lies unused in its pool, as after a request that is too large."
         return Verdict("this_process", summary)
 

@@ -12,7 +12,7 @@ __all__ = ["bare_environment", "host"]
 
 @pytest.fixture
 def check(tmp_path, monkeypatch, capfd):
-    """Runs the command on a program, and gives its status, its output and its errors."""
+    """A function that writes ``app.py``, runs ``ovrtx-device check``, and returns the status, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
     for name in [name for name in os.environ if name.startswith(("PYTEST_", *LAUNCHER_PREFIXES))]:
         monkeypatch.delenv(name)

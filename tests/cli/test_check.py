@@ -22,7 +22,7 @@ print("ran on")
 """
 
 
-# The real GPU's way of checking, on top of the simulated driver.
+# Runs the checker for real GPUs on top of the simulated driver.
 PRETEND = """
 from ovrtx_device.testing._checker import api
 from tests.testing.checker.machines import simulated_machine
@@ -37,7 +37,7 @@ __import__("atexit").register(block.__exit__, None, None, None)
 
 @pytest.fixture(params=["--simulate", "watched", pytest.param("real", marks=pytest.mark.gpu)])
 def mode(request, monkeypatch, tmp_path):
-    """The options for each way of running."""
+    """The command's options for each mode: simulation, the real-GPU checker on a simulated driver, or a real GPU."""
     if request.param == "watched":
         (tmp_path / "pretend").mkdir()
         (tmp_path / "pretend" / "sitecustomize.py").write_text(PRETEND)
@@ -51,7 +51,7 @@ def read(name):
         return json.load(file)
 
 
-def test_a_finding_is_printed_once_and_counted_and_the_program_runs_on(check, mode, tmp_path):
+def test_a_finding_is_printed_once_and_counted_and_the_program_continues(check, mode, tmp_path):
     status, output, errors = check(RACE, *mode, "--json", "out/report.json", "app.py", "--steps", "3")
     app = tmp_path / "app.py"
     assert (status, output) == (1, "ran on\n")
@@ -79,7 +79,7 @@ def test_accepted_findings_and_stale_acceptances_are_counted(check, mode):
 
 
 @pytest.mark.parametrize("content", [b"app.py:7", b"\xef\xbb\xbfapp.py:7  \r\n\r\n \t\r\n"])
-def test_an_accept_file_is_read_however_it_was_saved(check, tmp_path, content):
+def test_an_accept_file_may_have_a_bom_crlf_and_blank_lines(check, tmp_path, content):
     (tmp_path / "known.txt").write_bytes(content)
     status, _, errors = check(RACE, "--simulate", "1", "--accept-file", "known.txt", "app.py")
     assert status == 0
@@ -98,7 +98,7 @@ def test_an_accept_file_is_read_however_it_was_saved(check, tmp_path, content):
         ("raise OSError('lost')", 1, 'Traceback (most recent call last):\n  File "{app}", line 10'),
     ],
 )
-def test_the_programs_own_status_comes_first(check, tmp_path, ending, expected, said):
+def test_the_programs_nonzero_exit_status_takes_precedence(check, tmp_path, ending, expected, said):
     status, _, errors = check(RACE + ending, "--simulate", "1", "app.py")
     assert status == expected
     assert said.format(app=tmp_path / "app.py") in errors
@@ -114,7 +114,7 @@ def test_a_fault_in_the_checker_is_status_2(check, mode):
 
 
 @pytest.mark.parametrize("mode", ["watched", pytest.param("real", marks=pytest.mark.gpu)], indirect=True)
-def test_a_block_of_checked_gpus_judges_its_own_part_of_a_run(check, mode):
+def test_findings_inside_a_checked_gpus_block_are_reported_only_by_that_block(check, mode):
     source = f"""
 import warp; warp.config.log_level = warp.LOG_WARNING
 from ovrtx_device.testing import SimulationError, checked_gpus
@@ -130,7 +130,7 @@ except SimulationError:
     assert check(source + RACE, "app.py")[0] == 1
 
 
-def test_an_array_that_is_still_in_use_at_exit_is_no_fault(check, mode):
+def test_an_array_that_is_still_in_use_at_exit_is_not_a_finding(check, mode):
     source = """
         import warp as wp
         from tests.gpu_support import non_blocking_stream
@@ -144,13 +144,13 @@ def test_an_array_that_is_still_in_use_at_exit_is_no_fault(check, mode):
 
 @pytest.mark.parametrize("program", [["app.py"], ["--", "app.py"], ["-m", "app"]])
 @pytest.mark.parametrize("arguments", [["--json", "x", "-h", "-m", "two words"], ["a", "--", "b"], ["--", "-b"]])
-def test_the_program_gets_its_arguments_and_finds_its_neighbours(check, tmp_path, program, arguments):
+def test_the_program_gets_its_arguments_and_its_folder_on_sys_path(check, tmp_path, program, arguments):
     source = "import sys; print([__name__, sys.path[0], *sys.argv[1:]])"
     status, output, _ = check(source, "--simulate", "1", *program, *arguments)
     assert (status, output) == (0, f"{['__main__', str(tmp_path), *arguments]}\n")
 
 
-def test_each_rank_writes_a_file_of_its_own_wherever_the_program_goes(check, monkeypatch):
+def test_each_rank_writes_its_own_json_file_even_if_the_program_changes_directory(check, monkeypatch):
     for name, value in {"RANK": "5", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}.items():
         monkeypatch.setenv(name, value)
     _, _, errors = check("import os; os.mkdir('a'); os.chdir('a')", "--simulate", "2", "--json", "r.json", "app.py")
@@ -180,7 +180,7 @@ def test_bad_input_is_status_2_and_the_program_does_not_run(check, arguments, me
     assert len(errors.splitlines()) == 1
 
 
-def test_with_no_gpu_it_points_to_the_simulation(check, monkeypatch):
+def test_with_no_gpu_the_error_suggests_simulate(check, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     status, output, errors = check(RACE, "app.py")
     assert (status, output) == (2, "")

@@ -37,7 +37,7 @@ threading.Timer(0.2, last, ["thread"]).start()
 """
 
 
-def test_a_program_cannot_tell_it_from_python(tmp_path):
+def test_a_program_behaves_the_same_under_check_as_under_python(tmp_path):
     (tmp_path / "app.py").write_text(AS_PYTHON)
     (tmp_path / "site").mkdir()
     (tmp_path / "site" / "sitecustomize.py").write_text("MINE = True")
@@ -139,12 +139,12 @@ def test_a_program_that_hangs_shows_its_findings_and_gets_our_signals(number, tm
     with subprocess.Popen([sys.executable, *CHECK, "app.py"], text=True, **options) as command:
         assert any("Race on" in line for line in command.stderr)
         command.send_signal(number)
-        errors = command.communicate(timeout=60)[1]  # which returns only once the program has gone too
+        errors = command.communicate(timeout=60)[1]  # this returns only after the checked program has exited too
     assert command.returncode == (-number if number == signal.SIGKILL else 128 + number)
     assert ("check: 1 finding." in errors) == (number != signal.SIGKILL)
 
 
-def test_under_pytest_without_our_plugin_the_guilty_test_fails(tmp_path):
+def test_under_pytest_without_our_plugin_only_the_test_with_the_race_fails(tmp_path):
     (tmp_path / "test_app.py").write_text(WORK.replace("work(_=None)", "test_races()") + "def test_fine(): pass")
     result = python(*CHECK, "-m", "pytest", "-n", "1", cwd=tmp_path)
     assert result.returncode == 1, story(result)

@@ -16,7 +16,7 @@ SILENT = {"status": "timeout", "detail": "stopped after 2 s"}
 
 @pytest.fixture
 def examine(host, capsys, monkeypatch):
-    """Runs the command both ways, checks that they agree, and returns the report with its text."""
+    """Runs ``doctor`` with and without ``--json``, checks that the two agree, and returns the report with its text."""
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
 
     def run(found, kernel="6.8.0-generic", require=(), **packages):
@@ -68,7 +68,7 @@ def on_cuda_12(found):
         (NO_GPU, {"ovrtx": "0.6.0"}, {"no-gpu": "error", "nvml-missing": "note"}),
     ],
 )
-def test_findings(examine, found, packages, said):
+def test_each_set_up_gives_the_expected_findings_and_severities(examine, found, packages, said):
     assert examine(found, **packages)["said"] == said
 
 
@@ -138,7 +138,7 @@ def test_a_mask_that_hides_every_gpu_is_named(examine, monkeypatch):
         ("two", {"vulkan-missing": "warning", "no-gpu-for-rank": "warning"}),
     ],
 )
-def test_a_worker_is_judged_by_its_own_gpu(examine, monkeypatch, rank, said):
+def test_missing_vulkan_is_an_error_only_on_the_workers_own_gpu(examine, monkeypatch, rank, said):
     monkeypatch.setenv("LOCAL_RANK", rank)
     assert examine(answers([0, 1], vulkan=[0]))["said"] == said
 
@@ -150,7 +150,7 @@ def test_the_stream_wait_note_is_for_linux(examine, monkeypatch, platform, said)
     assert examine(answers([0]))["said"] == said
 
 
-def test_foreign_text_stays_text(examine, monkeypatch):
+def test_control_characters_from_drivers_and_the_environment_are_escaped(examine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0\nerror: forged {0} \u00e9")
     found = answers([0])
     found["cuda"]["entries"][0]["name"] = "\x1b[2JCard"

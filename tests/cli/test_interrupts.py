@@ -8,7 +8,7 @@ from tests.processes import child_environment
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signals")
 
-# The real command line, whatever this process does with SIGINT, and with a GPU for `run` to name.
+# Runs the real command line with Python's default SIGINT handler, whatever pytest's is, and a simulated GPU for `run`.
 COMMAND = """
 import runpy, signal, sys
 import warp as wp
@@ -20,7 +20,7 @@ sys.path.insert(0, ".")
 with simulated_gpus(1):
     runpy.run_module("ovrtx_device", run_name="__main__")
 """
-# Stands for a driver that hangs: it presses Ctrl-C in the command, and then outlasts the test unless it is killed.
+# A stand-in for a driver that hangs: it sends SIGINT to the command, and then sleeps until it is killed.
 HANGS = "import os, signal, time; os.kill(os.getppid(), signal.SIGINT); time.sleep(600)"
 
 
@@ -45,7 +45,7 @@ def test_ctrl_c_does_not_wait_for_a_driver_that_hangs(tmp_path, arguments):
         assert_ends_quietly(child, arguments[0])
 
 
-def test_ctrl_c_in_the_demo(tmp_path):
+def test_ctrl_c_ends_the_demo_with_no_traceback_and_no_picture(tmp_path):
     with start(tmp_path, "demo", "--device", "cpu", "--backend", "builtin", "--frames", "100000") as child:
         assert any(line.startswith("back end") for line in child.stdout)
         child.send_signal(signal.SIGINT)

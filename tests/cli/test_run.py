@@ -73,19 +73,19 @@ def test_a_signal_reaches_the_program_and_shows_in_the_status(name):
         pytest.param(["--device", "0", "--", __file__], 126, "Permission denied", marks=posix),
     ],
 )
-def test_mistakes_are_named(arguments, status, said):
+def test_a_bad_device_or_command_gives_a_message_and_an_exit_status(arguments, status, said):
     result = command(*arguments)
     assert (result.returncode, result.stdout) == (status, ""), story(result)
     assert said in result.stderr
     assert "Traceback" not in result.stderr
 
 
-def test_warps_greeting_stays_out_of_the_output():
+def test_warps_start_up_banner_is_not_printed():
     result = python("-m", "ovrtx_device", "run", "--device", "cuda:99", "--", "x")
     assert (result.returncode, result.stdout) == (2, ""), story(result)
 
 
-def test_the_windows_way_waits_and_returns_the_status():
+def test_the_windows_fallback_waits_for_the_program_and_returns_its_status():
     handler = signal.getsignal(signal.SIGINT)
     program = [sys.executable, "-c", "import os; raise SystemExit(int(os.environ['STATUS']))"]
     assert run._wait_for(program, child_environment(STATUS="9")) == 9

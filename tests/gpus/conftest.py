@@ -10,8 +10,8 @@ from tests.processes import LAUNCHER_PREFIXES
 
 @pytest.fixture
 def bare_environment(monkeypatch):
-    """No launcher and no mask, whatever the tests themselves run under."""
-    wp.init()  # first, so that real CUDA never starts under a test's mask
+    """Removes the launcher and CUDA device variables that the test run inherited."""
+    wp.init()  # first, so that real CUDA is never initialized with a test's CUDA_VISIBLE_DEVICES
     for name in list(os.environ):
         if name.startswith((*LAUNCHER_PREFIXES, "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_")):
             monkeypatch.delenv(name)
@@ -19,7 +19,7 @@ def bare_environment(monkeypatch):
 
 @pytest.fixture
 def host(monkeypatch, bare_environment):
-    """Call it with ``hosts.answers(...)``, and the versions of any packages that are to look installed."""
+    """A function that installs a fake host. Pass ``hosts.answers(...)``, and versions for packages to fake."""
 
     def install(found, **packages):
         monkeypatch.setattr(_survey, "survey", hosts.survey_of(found))

@@ -1,4 +1,4 @@
-"""A made-up host: physical GPUs, and what each library would say about them, in that library's own spelling."""
+"""A fake host for tests: physical GPUs, and each library's listing of them in that library's own format."""
 
 import uuid
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Card:
 
 
 def device(number, ordinal, name="Model X"):
-    """What Warp says about physical GPU ``number``. It has no stream and no context to touch."""
+    """A stand-in for Warp's device for physical GPU ``number``. It has no stream or context attribute."""
     card = Card(number)
     return SimpleNamespace(
         is_cuda=True, ordinal=ordinal, name=name, uuid=card.uuid, pci_bus_id=f"00000000:{card.bus}:00"
@@ -39,7 +39,10 @@ def device(number, ordinal, name="Model X"):
 
 
 def answers(cuda, nvml=None, egl=None, vulkan=None, egl_names_by="uuid"):
-    """Each argument lists physical GPU numbers (or SOFTWARE) in one library's order. ``cuda`` is after the mask."""
+    """Build the probes' results. Each argument lists physical GPU numbers (or SOFTWARE) in one library's order.
+
+    ``cuda`` lists only the GPUs that ``CUDA_VISIBLE_DEVICES`` makes visible.
+    """
 
     def entry(api, index, number):
         if number == SOFTWARE:

@@ -1,4 +1,4 @@
-"""The paths of the CUDA and EGL probes that only NVIDIA's libraries reach, against C-callable stand-ins."""
+"""Test the NVIDIA-only code paths of the CUDA and EGL probes, against stand-ins made of ctypes callbacks."""
 
 import ctypes
 import os
@@ -39,7 +39,7 @@ def fake_cuda(monkeypatch, init):
     return listing_from(cuda.probe())
 
 
-def test_cuda_devices(monkeypatch):
+def test_the_cuda_probe_lists_each_devices_name_uuid_pci_address_and_memory(monkeypatch):
     assert fake_cuda(monkeypatch, init=0).entries == (
         Entry(0, "Card 5", Card(5).uuid, "0000:a5:00.0", 5 << 33),
         Entry(1, "Card 6", Card(6).uuid, "0000:a6:00.0", 6 << 33),
@@ -56,7 +56,7 @@ def test_cuda_without_devices_still_gives_its_version(monkeypatch, init, status,
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no DRM nodes")
-def test_egl_devices_of_new_old_and_foreign_drivers(monkeypatch, tmp_path):
+def test_the_egl_probe_lists_devices_of_new_old_and_non_nvidia_drivers(monkeypatch, tmp_path):
     (tmp_path / "card1").mkdir()
     (tmp_path / "0000:3b:00.0").mkdir()
     os.symlink(tmp_path / "0000:3b:00.0", tmp_path / "card1" / "device")

@@ -38,7 +38,7 @@ def test_the_variables_carry_the_egl_index_and_nothing_is_set(host):
     assert dict(os.environ) == before
 
 
-def test_no_match_is_an_error_and_never_device_0(host):
+def test_a_gpu_that_egl_does_not_list_raises_instead_of_using_device_0(host):
     host(answers(cuda=[0], egl=[SOFTWARE]))
     with pytest.raises(RuntimeError, match=r"EGL does not list .*\. NVIDIA's graphics driver did not load"):
         gpus.graphics_environment(device(0, ordinal=0))
@@ -56,7 +56,7 @@ def test_mujoco_4_is_given_a_cuda_index(host, monkeypatch, mask, expected):
 
 
 @pytest.mark.parametrize("library", ["dm_control", "robosuite"])
-def test_mujoco_4_and_its_users_are_told_apart_only_when_they_disagree(host, library):
+def test_a_warning_is_given_only_if_mujoco_4_and_another_library_need_different_ids(host, library):
     host(CROSSED, mujoco="4.2.0", **{library: "1.0.54"})
     assert gpus.graphics_environment(device(1, ordinal=1))["MUJOCO_EGL_DEVICE_ID"] == "1"
     with pytest.warns(RuntimeWarning, match=rf"{library} needs MUJOCO_EGL_DEVICE_ID=2 .* renderer needs 0"):
@@ -73,7 +73,7 @@ def test_mujoco_4_and_its_users_are_told_apart_only_when_they_disagree(host, lib
         ("OpenGL.platform", "PyOpenGL has already read PYOPENGL_PLATFORM"),
     ],
 )
-def test_it_is_too_late_only_if_a_library_read_other_values(host, monkeypatch, module, said):
+def test_the_too_late_warning_is_given_only_if_a_library_read_other_values(host, monkeypatch, module, said):
     host(CROSSED)
     monkeypatch.setitem(sys.modules, module, SimpleNamespace(EGL_DISPLAY=object()))
     with pytest.warns(RuntimeWarning, match=f"too late .*{said}") as caught:
@@ -87,18 +87,18 @@ def test_it_is_too_late_only_if_a_library_read_other_values(host, monkeypatch, m
 @pytest.mark.parametrize(
     ("mask", "refused"), [("3", True), ("GPU-ab", True), ("3,2", False), ("12", False), ("", False)]
 )
-def test_a_mask_that_robosuite_would_refuse_is_named(host, monkeypatch, mask, refused):
+def test_a_mask_that_robosuite_would_reject_gives_a_warning(host, monkeypatch, mask, refused):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
     host(CROSSED, mujoco="3.3.0")
     assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
     host(CROSSED, mujoco="3.3.0", robosuite="1.4.1")
     with pytest.warns(RuntimeWarning, match="import robosuite.*EGL device 2") if refused else contextlib.nullcontext():
         assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
-    monkeypatch.setitem(sys.modules, "robosuite", SimpleNamespace())  # its import has passed
+    monkeypatch.setitem(sys.modules, "robosuite", SimpleNamespace())  # robosuite has already been imported
     assert gpus.graphics_environment(device(0, ordinal=0)) == PINNED
 
 
-def test_the_real_pyglet_is_too_late_until_its_options_agree(host, monkeypatch):
+def test_an_imported_pyglet_gives_a_warning_unless_its_options_match(host, monkeypatch):
     host(CROSSED)
     import pyglet
 
@@ -116,7 +116,7 @@ def on_context(monkeypatch, *numbers):
     monkeypatch.setattr(_gl_context, "current_context", lambda: context)
 
 
-def test_a_context_on_a_twin_of_the_gpu_is_refused_by_uuid(monkeypatch):
+def test_a_context_on_another_gpu_of_the_same_model_is_rejected_by_uuid(monkeypatch):
     on_context(monkeypatch, 1)
     gpus.check_gl_context(device(1, ordinal=0))
     with pytest.raises(DeviceMismatchError, match=f"(?s){Card(0).uuid}.*{Card(1).uuid}.*graphics_environment"):
@@ -133,7 +133,7 @@ def test_a_context_may_name_a_mig_instance_by_its_parent(host, monkeypatch):
         gpus.check_gl_context(instance)
 
 
-def test_a_context_that_names_no_gpu_is_not_passed(monkeypatch):
+def test_a_context_that_reports_no_uuid_raises(monkeypatch):
     on_context(monkeypatch)
     with pytest.raises(RuntimeError, match="GL_EXT_memory_object"):
         gpus.check_gl_context(device(0, ordinal=0))

@@ -45,7 +45,7 @@ def test_software_devices_count_in_the_egl_index(host, names_by):
 
 
 @pytest.mark.parametrize("cuda", [[1, 2], [1, 2, 0]], ids=["masked", "reordered"])
-def test_memory_is_that_of_the_same_card(host, cuda):
+def test_total_memory_comes_from_the_same_physical_gpu(host, cuda):
     host(answers(cuda=cuda, nvml=[0, 1, 2]))
     gpu = gpus.identify(device(1, ordinal=0))
     assert (gpu.nvml, gpu.total_memory) == (1, 16 * 2**30)
@@ -59,20 +59,20 @@ def test_memory_is_that_of_the_same_card(host, cuda):
         ([], "NVIDIA's graphics driver did not load: EGL lists no device."),
     ],
 )
-def test_no_match_is_none_with_its_cause(host, egl, cause):
+def test_a_gpu_that_egl_does_not_list_has_no_index_and_a_reason(host, egl, cause):
     host(answers(cuda=[0, 1], egl=egl))
     gpu = gpus.identify(device(0, ordinal=0))
     assert (gpu.egl, gpu.missing) == (None, {"egl": cause})
 
 
-def test_a_broken_library_costs_only_its_own_index(host):
+def test_a_broken_library_does_not_affect_the_other_indices(host):
     host(answers(cuda=[0]) | {"nvml": {"status": "crashed", "detail": "Segmentation fault"}})
     gpu = gpus.identify(device(0, ordinal=0))
     assert (gpu.nvml, gpu.egl, gpu.vulkan, gpu.pci_address) == (None, 0, 0, "0000:3a:00.0")
     assert gpu.missing == {"nvml": "NVML crashed: Segmentation fault."}
 
 
-def test_a_mask_changed_after_cuda_started_does_not_mislead(host):
+def test_changing_the_mask_after_cuda_started_does_not_change_the_match(host):
     host(answers(cuda=[1, 0], egl=[0, 1], egl_names_by="cuda"))  # the probes see the new mask; Warp kept the old one
     gpu = gpus.identify(device(0, ordinal=0))
     assert (gpu.cuda, gpu.egl) == (0, 0)
@@ -88,7 +88,7 @@ def test_a_mask_changed_after_cuda_started_does_not_mislead(host):
     ],
     ids=["Mesa's entry for the card", "another UUID", "another ordinal", "two candidates"],
 )
-def test_a_pci_address_is_not_enough_against_other_evidence(host, others):
+def test_a_pci_match_is_ignored_if_it_is_ambiguous_or_contradicted(host, others):
     entries = [{"index": index, "pci": "0000:3a:00.0"} | other for index, other in enumerate(others)]
     host(answers(cuda=[0, 1]) | {"egl": {"entries": entries}})
     assert gpus.identify(device(0, ordinal=0)).egl is None
@@ -103,7 +103,7 @@ def test_a_mig_instance_is_found(host, listed_as):
 
 
 @pytest.mark.parametrize("function", [gpus.identify, gpus.graphics_environment, gpus.check_gl_context])
-def test_only_a_resolved_gpu_is_taken(function):
+def test_a_device_string_or_the_cpu_is_rejected(function):
     with pytest.raises(TypeError, match="resolve_device"):
         function("cuda:0")
     with pytest.raises(ValueError, match="Expected a CUDA device, found cpu"):

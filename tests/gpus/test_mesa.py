@@ -1,4 +1,4 @@
-"""The real ctypes code, against Mesa's software drivers."""
+"""Test the EGL, Vulkan and OpenGL ctypes code against Mesa's software drivers."""
 
 import glob
 import json
@@ -39,7 +39,7 @@ def test_vulkan_lists_the_software_device():
 
 
 @needs_vulkan
-def test_vulkan_with_a_driver_that_cannot_load(monkeypatch, tmp_path):
+def test_vulkan_lists_no_device_if_its_driver_cannot_load(monkeypatch, tmp_path):
     manifest = tmp_path / "nvidia_icd.json"
     driver = {"library_path": str(tmp_path / "libmissing.so"), "api_version": "1.3.0"}
     manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
@@ -51,7 +51,7 @@ def test_vulkan_with_a_driver_that_cannot_load(monkeypatch, tmp_path):
 
 @needs_egl
 @needs_vulkan
-def test_a_gpu_is_never_taken_for_the_software_device():
+def test_a_gpu_is_never_matched_to_the_software_device():
     gpu = gpus.identify(device(0, ordinal=0))
     assert (gpu.egl, gpu.vulkan) == (None, None)
     assert "graphics driver did not load" in gpu.missing["egl"]

@@ -1,4 +1,4 @@
-"""On a real GPU whose driver has its graphics libraries. Every failure prints what each library said."""
+"""Test GPU identification on a real GPU with NVIDIA's graphics libraries. Failures print each library's listing."""
 
 import json
 import pprint
@@ -75,7 +75,8 @@ print(*counts, active())
 @pytest.mark.egl
 def test_no_context_is_created():
     result = python("-c", CONTEXTS)
-    assert result.stdout.split()[-3:] == ["0", "0", "1"], story(result)  # the last shows that the count can move
+    # The last count is a control: it shows that creating a context is detected.
+    assert result.stdout.split()[-3:] == ["0", "0", "1"], story(result)
 
 
 INTEROP = """

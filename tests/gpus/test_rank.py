@@ -43,7 +43,7 @@ def chosen(variables, count, mask=None, **options):
 @pytest.mark.parametrize(
     "variables", [{}, {"LOCAL_RANK": ""}, {"LOCAL_RANK": "-1"}, {"SLURM_LOCALID": "0", "SLURM_JOB_ID": "7"}]
 )
-def test_with_no_launcher_it_is_warps_current_gpu(variables):
+def test_with_no_launcher_the_device_is_warps_current_gpu(variables):
     with simulated_gpus(2) as simulation, wp.ScopedDevice("cuda:1"), mock.patch.dict(os.environ, variables):
         assert current_worker() is None
         assert device_for_rank() is simulation.devices[1]
@@ -99,25 +99,25 @@ def test_gpus_per_task_without_binding_goes_by_rank():
         (slurm(0, 1) | {"SLURM_GPUS_PER_TASK": "1"} | torchrun(1, 2), 1, "0", "cuda:0"),
     ],
 )
-def test_sharing_has_to_be_asked_for(variables, count, mask, shared):
+def test_sharing_a_gpu_raises_unless_share_is_true(variables, count, mask, shared):
     with pytest.raises(ValueError, match=rf"There is no GPU for local rank .* it sees {count}.*share=True"):
         chosen(variables, count, mask)
     assert chosen(variables, count, mask, share=True) == shared
 
 
-def test_the_innermost_launcher_counts():
+def test_the_innermost_launcher_takes_precedence():
     assert chosen(slurm(0, 1) | open_mpi(1, 4) | torchrun(2, 4), count=4) == "cuda:2"
     assert chosen(slurm(0, 1) | open_mpi(1, 4), count=4) == "cuda:1"
 
 
 @pytest.mark.parametrize("text", ["one", "1.0", "-2", "$SLURM_LOCALID"])
-def test_an_unreadable_rank_is_named(text):
+def test_an_invalid_rank_raises_and_the_error_quotes_it(text):
     with pytest.raises(ValueError, match="Expected LOCAL_RANK to be a whole number") as caught:
         chosen({"LOCAL_RANK": text}, count=2)
     assert repr(text) in str(caught.value)
 
 
-def test_with_no_gpu_there_is_no_fall_to_the_cpu():
+def test_with_no_gpu_there_is_no_fallback_to_the_cpu():
     code = "from ovrtx_device.gpus._rank import device_for_rank; device_for_rank(share=True)"
     result = python("-c", code, CUDA_VISIBLE_DEVICES="-1", LOCAL_RANK="1")
     assert "ValueError: There is no device 'cuda'" in result.stderr, story(result)
@@ -171,7 +171,7 @@ def test_a_ray_worker_that_cannot_see_its_gpu_is_refused(monkeypatch, ids, count
         chosen({}, count, mask)
 
 
-def test_rays_driver_is_no_worker(monkeypatch):
+def test_rays_driver_process_is_not_a_worker(monkeypatch):
     fake_ray(monkeypatch, [], mode=0)
     assert current_worker() is None
 
@@ -204,7 +204,7 @@ pathlib.Path(__file__).with_name(os.environ["RANK"]).write_text(json.dumps(outco
         pytest.param(["--virtual-local-rank"], "1,2", [["cuda:0"] * 3] * 2, marks=linux),
     ],
 )
-def test_two_workers_under_real_torchrun(tmp_path, flags, mask, expected):
+def test_two_workers_under_real_torchrun_get_the_expected_gpus(tmp_path, flags, mask, expected):
     (tmp_path / "worker.py").write_text(WORKER)
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]

@@ -1,4 +1,4 @@
-"""Whole Slurm launches: the variables of each task on one node, and the physical GPU that each then takes."""
+"""Test which physical GPU each task on a node chooses, given the variables of a whole Slurm launch."""
 
 import os
 import warnings
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("bare_environment")
 
 
 def task_variables(binding, shown, rank, cgroups):
-    """``shown`` has each task's GPUs. With device cgroups, a task's mask counts its own GPUs from 0."""
+    """Return one task's variables. ``shown`` lists each task's visible GPUs, which cgroups renumber from 0."""
     return {
         "SLURM_LOCALID": str(rank),
         "SLURM_STEP_ID": "0",
@@ -28,7 +28,7 @@ def task_variables(binding, shown, rank, cgroups):
 
 
 def launch(binding, shown, *, cgroups=True, copied_to=None, **inherited):
-    """Each task's GPU; "-" if it is refused, and a "!" after it if it is warned."""
+    """Return each task's physical GPU as text, with "-" if the task raised, and a "!" suffix if it got a warning."""
     shown, taken = shown.split(), []
     for rank, gpus in enumerate(shown):
         variables = task_variables(binding, shown, rank, cgroups) | ({copied_to: str(rank)} if copied_to else {})
@@ -68,7 +68,7 @@ def launch(binding, shown, *, cgroups=True, copied_to=None, **inherited):
     ],
 )
 @pytest.mark.parametrize("cgroups", [False, True])
-def test_launches_recorded_from_srun(binding, shown, taken, cgroups):
+def test_each_task_gets_the_expected_gpu_in_launches_recorded_from_srun(binding, shown, taken, cgroups):
     assert launch(binding, shown, cgroups=cgroups) == taken
 
 
@@ -91,7 +91,7 @@ def test_launches_recorded_from_srun(binding, shown, taken, cgroups):
         ("gres/gpu:closest", "3 2 1 0", "- - - -"),
     ],
 )
-def test_launches_that_follow_the_manual(binding, shown, taken):
+def test_each_task_gets_the_expected_gpu_in_launches_from_slurms_manual(binding, shown, taken):
     assert launch(binding, shown) == taken
 
 
@@ -107,7 +107,7 @@ def test_launches_that_follow_the_manual(binding, shown, taken):
         ("gpu:single:1", {"SLURM_GPU_BIND": "none", "SLURM_TRES_BIND": "gres/gpu:none"}),
     ],
 )
-def test_what_sbatch_was_asked_for_counts_after_sruns_own_binding(binding, inherited):
+def test_options_inherited_from_sbatch_are_a_fallback_for_sruns_own_binding(binding, inherited):
     assert launch(binding, "3 2 1 0", **inherited) == "3 2 1 0"
 
 
@@ -122,7 +122,7 @@ def test_what_sbatch_was_asked_for_counts_after_sruns_own_binding(binding, inher
         (None, "0 0", "0 -"),
     ],
 )
-def test_a_script_may_copy_slurms_rank(name, binding, shown, taken):
+def test_slurms_binding_applies_if_a_script_copies_its_rank_to_another_variable(name, binding, shown, taken):
     assert launch(binding, shown, copied_to=name) == taken
 
 
@@ -134,7 +134,7 @@ def test_a_script_may_copy_slurms_rank(name, binding, shown, taken):
         ("2", {}, 2, 1),
     ],
 )
-def test_a_launcher_inside_a_task_is_not_taken_for_a_copy(tasks, inner, count, expected):
+def test_a_launcher_inside_a_task_is_not_mistaken_for_a_copied_rank(tasks, inner, count, expected):
     task = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_GPUS_PER_TASK": str(count)}
     with mock.patch.dict(os.environ, task | inner, LOCAL_RANK="1"):
         if expected is None:
@@ -145,7 +145,7 @@ def test_a_launcher_inside_a_task_is_not_taken_for_a_copy(tasks, inner, count, e
 
 
 @given(st.lists(st.integers(1, 15), min_size=2, max_size=6), st.booleans())
-def test_no_masks_put_two_tasks_on_one_gpu(masks, cgroups):
+def test_mask_binding_never_puts_two_tasks_on_one_gpu(masks, cgroups):
     binding = "gres/gpu:mask:" + ",".join(map(hex, masks))
     shown = ["".join(str(bit) for bit in range(4) if mask >> bit & 1) for mask in masks]
     taken = []

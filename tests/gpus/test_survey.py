@@ -1,4 +1,4 @@
-"""The real child processes, with a stand-in ``pynvml`` in the part of the driver."""
+"""Test the probes in real child processes, with a stand-in ``pynvml`` in place of the driver."""
 
 import os
 import subprocess
@@ -47,7 +47,7 @@ def nvml(tmp_path, monkeypatch):
     return lambda more="": (tmp_path / "pynvml.py").write_text(FAKE_NVML + more)
 
 
-def test_lost_gpus_mig_instances_and_chatter(nvml):
+def test_nvml_lists_lost_gpus_and_mig_instances_despite_driver_output(nvml):
     nvml()
     listing = survey(["nvml"])["nvml"]
     assert (listing.status, listing.version) == ("ok", "580.95.05")
@@ -84,7 +84,7 @@ def test_a_hanging_driver_is_stopped(nvml, monkeypatch):
     assert children[0].wait(timeout=60) != 0
 
 
-def test_without_nvidia_ml_py_the_extra_is_named(monkeypatch):
+def test_without_nvidia_ml_py_the_detail_says_how_to_install_it(monkeypatch):
     monkeypatch.setattr(sys, "path", [path for path in sys.path if not os.path.exists(os.path.join(path, "pynvml.py"))])
     listing = survey(["nvml"])["nvml"]
     assert listing.status == "unavailable"
@@ -102,7 +102,7 @@ def test_the_cuda_version_read_from_warps_library_is_the_one_warp_reports():
     assert survey(["warp"])["warp"].version == (expected and f"{expected[0]}.{expected[1]}")
 
 
-def test_each_spelling_of_an_identifier_becomes_one():
+def test_uuids_and_pci_addresses_are_normalized_to_one_format():
     card = Card(0)
     assert {uuid_text(text) for text in (card.uuid, card.uuid.upper(), f"MIG-{card.id}", card.id.hex)} == {card.uuid}
     assert {pci_text(text) for text in ("00000001:3B:00", "00000001:3B:00.0", "0001:3b:00.0")} == {"0001:3b:00.0"}

@@ -1,4 +1,4 @@
-"""Whole frames of Isaac Lab's OVRTX renderer, or of a subclass of it, with no simulator and no patch to Isaac Lab.
+"""Run whole frames of Isaac Lab's OVRTX renderer, or of a subclass, with no simulator and no patch to Isaac Lab.
 
 Use it inside ``ovrtx_doubles(pixels=Pixels())``, on a simulated GPU or a real one::
 
@@ -7,7 +7,8 @@ Use it inside ``ovrtx_doubles(pixels=Pixels())``, on a simulated GPU or a real o
             frames = lab.run(4)
         lab.check(frames)
 
-Isaac Lab keeps the ``ovrtx`` and ``ovstage`` that it first imported, and ovrtx's version, so a process has one of each.
+Isaac Lab keeps the ``ovrtx`` and ``ovstage`` modules that it first imported, and caches ovrtx's version. A process can
+therefore use only one version of each.
 """
 
 import collections
@@ -42,7 +43,7 @@ OUTPUTS = {
     "instance_segmentation": ("NonStableInstanceSegmentation", 1),
     "simple_shading_diffuse_mdl": ("LdrColor", 3),
 }
-SHADED = ("simple_shading_diffuse_mdl",)  # Isaac Lab cannot have it from the camera that has "rgba"
+SHADED = ("simple_shading_diffuse_mdl",)  # Isaac Lab cannot render this output and "rgba" with the same camera
 ALL_OTHERS = tuple(name for name in OUTPUTS if name not in SHADED)
 INTRINSICS = ("focalLength", "horizontalAperture", "verticalAperture")
 INTRINSICS += ("horizontalApertureOffset", "verticalApertureOffset")
@@ -57,13 +58,13 @@ def each(*names):
 
 
 def tiled_image(source, step, shape):
-    """Differs between sources, steps, tiles, pixels and channels, in numbers that every format holds exactly."""
+    """Return an image that differs by source, step, tile, pixel and channel. Its values are exact in every format."""
     y, x, channel = np.ogrid[: shape[0], : shape[1], : shape[2]]
     return (sum(source.encode()) + 37 * step + 17 * y + 3 * x + 101 * channel) % 251
 
 
 class Pixels:
-    """The ``pixels`` for ``ovrtx_doubles``. It counts the steps of each camera, which it knows by its size."""
+    """The ``pixels`` callback for ``ovrtx_doubles``. It counts each camera's steps, keyed by source and image size."""
 
     def __init__(self):
         self._steps = collections.Counter()
@@ -133,7 +134,7 @@ def _usd_stage():
 
 
 class Camera:
-    """What Isaac Lab's camera sensor keeps: a pose for each environment, its render data and its outputs."""
+    """A stand-in for Isaac Lab's camera sensor: a pose for each environment, the render data and the outputs."""
 
     def __init__(self, renderer, device, name, outputs, width, random):
         from isaaclab.renderers.camera_render_spec import CameraRenderSpec
@@ -166,12 +167,12 @@ class Camera:
 @dataclass
 class Frame:
     number: int
-    scene: dict  # what the scene store took, by path and attribute
-    images: dict  # what the caller got, by camera and output
+    scene: dict  # the values committed to ovrtx or ovstage, by path and attribute
+    images: dict  # the images returned to the caller, by camera and output
 
 
 class Lab:
-    """A renderer, and what a simulation gives it. Its work goes on the stream that is current for ``device``."""
+    """A renderer and stand-in simulation data. Its work runs on the current stream of ``device``."""
 
     def __init__(self, doubles, device, path):
         self.doubles, self.device, self.path = doubles, device, path
@@ -184,7 +185,8 @@ class Lab:
         self.points = Moving(random.uniform(-1, 1, (sum(counts), 3)), 3, wp.vec3f, device)
         self.colors = Moving(random.uniform(0, 1, (ENVIRONMENTS, 3)), 3, wp.vec3f, device)
         self.physics, self.renderer, self.materials, self.cameras = self._physics(), None, None, []
-        self.frame, self.calibrated_at = 0, 2  # new intrinsics make Isaac Lab wait for its steps, so they come once
+        # Changing intrinsics makes Isaac Lab wait for pending steps, so change them in one frame only.
+        self.frame, self.calibrated_at = 0, 2
 
     def add_camera(self, name, outputs):
         self.cameras.append(Camera(self.renderer, self.device, name, outputs, 3 + len(self.cameras), self._random))
@@ -222,10 +224,10 @@ class Lab:
             renderer.read_output(camera.render_data, camera.data)
 
     def run(self, count, *, late=False, look=True):
-        """Some frames. ``late`` holds up a real GPU before each, so that a missing fence shows.
+        """Run ``count`` frames and return them. ``late`` delays a real GPU before each, to expose a missing fence.
 
-        On a simulated GPU nothing here waits until the last frame is over. On a real one, looking at the scene store
-        waits for the GPU after each frame: with ``look=False`` only the images are kept.
+        On a simulated GPU, nothing here synchronizes until after the last frame. On a real GPU, reading the scene store
+        synchronizes after each frame. ``look=False`` skips that read and keeps only the images.
         """
         frames = []
         for _ in range(count):
@@ -287,9 +289,9 @@ class Lab:
 
 @contextlib.contextmanager
 def running(doubles, device, path, renderer_type=None, *, outputs=(ALL_OTHERS, SHADED), materials=False, **settings):
-    """A ``Lab`` on one of the ``PATHS``, which is closed as Isaac Lab closes a simulation.
+    """Yield a ``Lab`` on one of the ``PATHS``, and close it in the way that Isaac Lab closes a simulation.
 
-    ``renderer_type`` is ``OVRTXRenderer`` or a subclass. ``outputs`` lists those of each of one or two cameras.
+    ``renderer_type`` is ``OVRTXRenderer`` or a subclass. ``outputs`` has the output names for one or two cameras.
     ``settings`` go to ``OVRTXRendererCfg``; segmentation is not coloured unless they say so.
     """
     from isaaclab.assets import AssetBaseCfg

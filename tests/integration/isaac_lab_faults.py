@@ -1,4 +1,4 @@
-"""Faults planted in Isaac Lab's renderer, each by a subclass. Import it once Isaac Lab can be imported."""
+"""Subclasses of Isaac Lab's renderer, each with one deliberate fault. Importing this module imports Isaac Lab."""
 
 import contextlib
 from unittest import mock
@@ -12,7 +12,7 @@ from ovrtx_device.demo.builtin import Device
 
 
 class Altered:
-    """Passes everything on to ``target``, except that each named method goes through a function of the method."""
+    """A proxy for ``target``. A call to a method named in ``changes`` becomes ``changes[name](method, ...)``."""
 
     def __init__(self, target, **changes):
         self._target, self._changes = target, changes
@@ -65,7 +65,7 @@ class RefillsThePosesBeforeTheWait(OVRTXRenderer):
 
 
 class Reads(OVRTXRenderer):
-    """Reads its images correctly, in steps that the classes below get wrong."""
+    """Maps and reads its images correctly. Each subclass below overrides one step to introduce a fault."""
 
     @contextlib.contextmanager
     def _map_render_var_to_dlpack(self, render_var):
@@ -125,7 +125,7 @@ class ForgetsToSeal(OVRTXRenderer):
 
 
 class StartsAStep(OVRTXRenderer):
-    """Waits for a step of its own before anything else touches the stage, which the two classes below do not."""
+    """Starts an extra asynchronous step, and waits for it before using the stage. Its two subclasses omit a wait."""
 
     started = None
 

@@ -1,6 +1,6 @@
 """Runs the tests that Isaac Lab ships for its OVRTX renderer, from its installed package, on simulated GPUs.
 
-They decide their skips on import, so the doubles are in place before pytest starts. Arguments go to pytest.
+Their skip conditions are evaluated on import, so the doubles are installed first. Arguments are passed to pytest.
 """
 
 import importlib.util

@@ -12,7 +12,7 @@ import warp as wp
 from ovrtx_device.testing import ovrtx_doubles
 from tests.gpu_support import STREAMS
 
-OVRTX = "0.6"  # the oldest that Newton 1.9 takes
+OVRTX = "0.6"  # the oldest that Newton 1.9 supports
 
 
 def drive_viewer(doubles, device, stream="warp", *, frames=3, async_rendering=True):

@@ -1,7 +1,8 @@
 """Runs the tests that Newton ships for its RTX viewer, from its installed package, on simulated GPUs.
 
-They decide their skips on import, so the simulation starts first. Each test gets one of its own, so that a finding
-belongs to one test. The last line printed is JSON: the problems of each test. Arguments select tests.
+Their skip conditions are evaluated on import, so they are loaded inside a simulation. Each test then runs in a new
+simulation, so that a finding belongs to one test. The last line printed is JSON that lists the problems of each test.
+Arguments select tests.
 """
 
 import gc

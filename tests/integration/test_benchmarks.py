@@ -1,4 +1,4 @@
-"""The benchmarks run and compare values. Their times are not judged here."""
+"""Test that the benchmarks run and compare their results. Timings are not checked here."""
 
 import json
 
@@ -23,7 +23,7 @@ def test_every_benchmark_runs_at_a_small_size(tmp_path):
     assert report["memory"]["frames"] > 0
 
 
-def test_a_way_that_gives_other_values_or_misses_its_target_shows():
+def test_the_harness_detects_wrong_values_and_missed_targets():
     with pytest.raises(AssertionError, match="'wrong' gives other values"):
         require_same("work", np.ones(2), right=np.ones(2), wrong=np.zeros(2))
     assert [Row("", "", 10, ours, at_least=2).met for ours in (5, 6)] == [True, False]

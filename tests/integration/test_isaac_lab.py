@@ -1,4 +1,4 @@
-"""Isaac Lab's installed OVRTX renderer, unchanged, on the simulated GPUs and the doubles, and on a real GPU."""
+"""Run Isaac Lab's installed OVRTX renderer, unchanged, with the doubles, on simulated GPUs and on a real GPU."""
 
 import contextlib
 import importlib
@@ -31,7 +31,7 @@ SEGMENTATION = [("semantic_segmentation", "instance_segmentation")]
 
 @pytest.fixture(autouse=True)
 def faults():
-    """Imports Isaac Lab outside any simulation, since it wraps ``wp.to_torch`` as it finds it."""
+    """Imports Isaac Lab outside any simulation, because it wraps whichever ``wp.to_torch`` exists at import."""
     with ovrtx_doubles(VERSION):
         return importlib.import_module("tests.integration.isaac_lab_faults")
 
@@ -51,7 +51,7 @@ def simulated(path, stream, renderer_type=None, current="cuda:0", **options):
 
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("path", PATHS)
-def test_whole_frames_have_the_right_values_and_raise_no_alarm(path, stream):
+def test_whole_frames_have_the_right_values_and_no_findings(path, stream):
     with simulated(path, stream) as lab:
         frames = lab.run(4)
     lab.check(frames)
@@ -59,7 +59,7 @@ def test_whole_frames_have_the_right_values_and_raise_no_alarm(path, stream):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_reading_images_behind_a_stream_wait_raises_no_alarm(path, monkeypatch):
+def test_reading_images_after_a_stream_wait_gives_no_findings(path, monkeypatch):
     monkeypatch.setenv("ISAAC_LAB_OVRTX_DISABLE_LINUX_CUDA_CPU_SYNC", "1")
     with simulated(path, "non-blocking") as lab:
         frames = lab.run(4)
@@ -87,7 +87,7 @@ def test_colored_segmentation_has_the_color_of_each_id(path, stream):
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_materials_arrive_while_their_gpu_is_current(path):
+def test_materials_are_written_while_their_gpu_is_current(path):
     with simulated(path, "non-blocking", current="cuda:1", materials=True) as lab:
         frames = lab.run(4)
     lab.check(frames)
@@ -95,14 +95,14 @@ def test_materials_arrive_while_their_gpu_is_current(path):
 
 
 def test_materials_fail_while_another_gpu_is_current():
-    """A fault of Isaac Lab 3.0.0: it makes its event on the materials' GPU, and records it on the current one."""
+    """Isaac Lab 3.0.0 has a bug: it creates an event on the materials' GPU, and records it on the current GPU."""
     said = "Event from device cuda:1 cannot be recorded on stream from device cuda:0"
     with pytest.raises(RuntimeError, match=said), simulated("bindings", "warp", materials=True) as lab:
         lab.run(1)
 
 
 @pytest.mark.parametrize("path", PATHS)
-def test_cameras_can_come_and_go_between_frames(path):
+def test_cameras_can_be_added_and_removed_between_frames(path):
     with simulated(path, "non-blocking", outputs=[("rgb",)]) as lab:
         lab.run(3)
         lab.add_camera("Wrist", ("depth",))
@@ -145,7 +145,7 @@ def test_a_planted_fault_is_reported(name, path, stream, report, faults):
 
 
 @pytest.mark.parametrize(("name", "path"), [("Reads", "bindings"), ("StartsAStep", "ovstage")])
-def test_the_classes_that_faults_are_planted_in_have_none_themselves(name, path, faults):
+def test_the_base_classes_of_the_planted_faults_give_no_findings(name, path, faults):
     with simulated(path, "non-blocking", getattr(faults, name)) as lab:
         assert len(lab.run(4)) == 4
 
@@ -164,7 +164,7 @@ def test_a_planted_leak_warns(name, path, said, faults):
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.6"])
-def test_it_runs_on_other_releases_of_ovrtx(version):
+def test_isaac_labs_renderer_runs_on_other_releases_of_ovrtx(version):
     program = f"""
 import warp as wp
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
@@ -180,7 +180,7 @@ for path in PATHS:
     assert (done.returncode, done.stdout.count("is right")) == (0, 3), story(done)
 
 
-def test_its_own_tests_pass(tmp_path):
+def test_isaac_labs_own_ovrtx_tests_pass(tmp_path):
     done = python("-m", "tests.integration.isaac_lab_suite", "-q", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     passed = re.search(r"(\d+) passed", done.stdout)
     assert done.returncode == 0 and passed and int(passed[1]) >= 140, story(done)
@@ -189,7 +189,7 @@ def test_its_own_tests_pass(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("stream", STREAMS)
 @pytest.mark.parametrize("path", PATHS)
-def test_late_frames_have_the_right_values_on_a_real_gpu(path, stream):
+def test_frames_have_the_right_values_on_a_delayed_real_gpu(path, stream):
     device = wp.get_device("cuda:0")
     with (
         ovrtx_doubles(VERSION, pixels=Pixels()) as doubles,

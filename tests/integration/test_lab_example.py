@@ -1,4 +1,4 @@
-"""The Isaac Lab example against the renderer that it replaces, on real ovstage and the ovrtx double."""
+"""Compare the Isaac Lab example with the renderer that it replaces, on real ovstage and the ovrtx double."""
 
 import contextlib
 import importlib
@@ -31,13 +31,17 @@ COLOR_ONLY = (("rgba",), ("rgba",))
 @pytest.fixture(scope="module")
 def example():
     with ovrtx_doubles("0.5.1"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # those of importing Isaac Lab and what it needs
+        warnings.simplefilter("ignore")  # warnings from importing Isaac Lab and its dependencies
         return importlib.import_module("examples.lab_renderer")
 
 
 @contextlib.contextmanager
 def lab_on(gpu_kind, path, renderer_type, *, stream="non-blocking", pixels=None, **options):
-    """Simulated, it is the second of two GPUs, and the first is Warp's default unless the original is to run."""
+    """Yield a ``Lab`` on a real GPU, or on the second of two simulated GPUs.
+
+    Warp's default device is cuda:0, except for the original renderer (``renderer_type=None``), where it is the lab's
+    GPU.
+    """
     with contextlib.ExitStack() as stack:
         gpus = stack.enter_context(simulated_gpus(2)) if gpu_kind == "simulated" else None
         device = gpus.devices[1] if gpus else wp.get_device("cuda:0")
@@ -52,7 +56,7 @@ def lab_on(gpu_kind, path, renderer_type, *, stream="non-blocking", pixels=None,
 
 
 def set_up_values(lab):
-    """What is written once, which the frames do not look at."""
+    """Read the attributes that are written once at set-up, which the per-frame checks do not cover."""
     cameras = each("Front", "Wrist")
     wanted = [(lab.bodies + lab.clouds + cameras, "omni:resetXformStack"), (lab.clouds + each(""), "omni:xform")]
     wanted += [(cameras, "omni:scenePartition"), (each(""), "primvars:omni:scenePartition")]
@@ -72,7 +76,7 @@ def set_up_values(lab):
 @on_each_gpu
 @on_each_path
 @pytest.mark.parametrize("stream", ["Warp's", "non-blocking", "default"])
-def test_the_store_and_the_caller_get_what_the_original_gives_them(example, gpu_kind, path, stream):
+def test_the_example_gives_the_same_scene_and_images_as_the_original(example, gpu_kind, path, stream):
     def run(renderer_type, stream):
         with lab_on(gpu_kind, path, renderer_type, stream=stream, materials=True) as lab:
             frames = lab.run(4, late=True)
@@ -129,7 +133,7 @@ def test_each_hand_off_goes_through_the_library(example, path, mocker):
 def test_a_frame_with_nothing_new_leaves_the_last_values(example, gpu_kind, path, why, mocker):
     with lab_on(gpu_kind, path, example.LabRenderer, outputs=COLOR_ONLY) as lab:
         last = lab.run(3)[-1]
-        lab.points.advance(9)  # in silence, with no new timestamp
+        lab.points.advance(9)  # move the points without updating their timestamp
         if why == "no poses yet":
             lab.physics.transforms_timestamp += 1
             mocker.patch.object(lab.renderer._sdp, "get_transforms", return_value=False)
@@ -219,7 +223,7 @@ def test_intrinsics_are_changed_only_after_the_cameras_step_has_been_waited_for(
     assert "Operation.wait" in names[: names.index("AttributeBinding.write_async")]
 
 
-def test_it_renders_on_the_simulations_gpu_and_refuses_a_camera_on_another(example):
+def test_the_example_renders_on_the_simulations_gpu_and_rejects_a_camera_on_another(example):
     from isaaclab.renderers.camera_render_spec import CameraRenderSpec
 
     with lab_on("simulated", "bindings", example.LabRenderer, outputs=()) as lab:

@@ -20,7 +20,7 @@ def usd_matrices(positions, rotations, scales):
     return matrices
 
 
-def test_the_stage_follows_mujoco(stage, device):
+def test_the_stage_matches_mujocos_state_in_every_frame(stage, device):
     import mujoco
 
     from examples import mujoco_warp_stage as example
@@ -60,7 +60,7 @@ def test_the_stage_follows_mujoco(stage, device):
     assert read_attribute(stage, ["/View"], "camera", device) == [example.CAMERAS]
 
 
-def test_the_script_shows_the_last_world_starting_again_in_another_size(device, tmp_path):
+def test_the_script_shows_the_last_world_resetting_with_a_new_size(device, tmp_path):
     done = python(SCRIPT, "--device", device, "--frames", "24", cwd=tmp_path)
     assert done.returncode == 0, story(done)
     rows = np.array([re.findall(r"-?[\d.]+", line) for line in done.stdout.splitlines() if line[:6] == "frame "], float)

@@ -25,7 +25,7 @@ def usd_matrices(poses, scales):
     return np.reshape(rows, (-1, 4, 4)).transpose(0, 2, 1) * np.c_[scales, np.ones(len(scales))][:, :, None]
 
 
-def test_the_stage_follows_newton(stage, device):
+def test_the_stage_matches_newtons_state_in_every_frame(stage, device):
     from examples import newton_stage
 
     simulation = newton_stage.Simulation(device)
@@ -56,7 +56,7 @@ def test_the_stage_follows_newton(stage, device):
             hands = world[3 * np.array(restarted) + 2]
             np.testing.assert_allclose(worlds(stage, tools)[:, 3], hands[:, 3] + hands[:, 0], rtol=0, atol=1e-5)
 
-        publisher.publish(simulation.state, restarted)  # which takes those two tools away again
+        publisher.publish(simulation.state, restarted)  # a second reset removes those two tools
         assert {path for path in prims_of(stage) if path.endswith("/Tool")} == publisher.tools
         assert len(publisher.tools) == 14
 
@@ -67,7 +67,7 @@ def test_the_stage_follows_newton(stage, device):
     assert ((low < points.reshape(-1, 3)) & (points.reshape(-1, 3) < high)).all()
 
 
-def test_the_script_shows_the_last_arm_falling_and_starting_again(device, tmp_path):
+def test_the_script_shows_the_last_arm_falling_and_resetting(device, tmp_path):
     done = python(ROOT / "examples" / "newton_stage.py", "--device", device, "--frames", "23", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     rows = np.array([re.findall(r"-?[\d.]+", line) for line in done.stdout.splitlines() if line[:6] == "frame "], float)

@@ -28,7 +28,7 @@ NEED_REAL_PIXELS = {
 
 
 @needs("imageio_ffmpeg", "imageio-ffmpeg")
-def test_its_own_tests_pass_on_simulated_gpus_unless_they_look_at_the_picture():
+def test_newtons_viewer_tests_pass_on_simulated_gpus_unless_they_need_real_pixels():
     result = python("-m", "tests.integration.newton_viewer_suite")
     assert result.returncode == 0, story(result)
     problems = json.loads(result.stdout.splitlines()[-1])
@@ -39,13 +39,13 @@ def test_its_own_tests_pass_on_simulated_gpus_unless_they_look_at_the_picture():
 
 @pytest.mark.parametrize("gpu", [0, 1])
 @pytest.mark.parametrize("async_rendering", [False, True])
-def test_on_warps_own_stream_it_shows_each_frame_and_raises_no_alarm(gpu, async_rendering):
+def test_on_warps_own_stream_the_viewer_shows_each_frame_with_no_findings(gpu, async_rendering):
     with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX) as doubles:
         assert drive_viewer(doubles, gpus.devices[gpu], async_rendering=async_rendering) == THREE_FRAMES
 
 
 @pytest.mark.gpu
-def test_it_shows_each_frame_on_a_real_gpu():
+def test_the_viewer_shows_each_frame_on_a_real_gpu():
     with ovrtx_doubles(OVRTX) as doubles:
         assert drive_viewer(doubles, wp.get_device("cuda:0")) == THREE_FRAMES
 
@@ -53,14 +53,15 @@ def test_it_shows_each_frame_on_a_real_gpu():
 @pytest.mark.parametrize(
     ("stream", "finding"),
     [
-        # It passes Warp's handle on as it is. For the default stream that is 0, which to ovstage means no fence.
+        # The viewer passes Warp's raw stream handle. For the default stream that is 0, which ovstage treats as no
+        # fence.
         ("default", r"ovstage's write of 'omni:xform' \(cuda_stream=0,.*viewer_rtx\.py:\d+: self\._ovstage\.write_"),
-        # It maps the image with no sync_stream, so only the default stream waits for the render.
+        # The viewer maps the image with no sync_stream, so only the default stream waits for the render.
         ("non-blocking", r"ovrtx's render, for map\(sync_stream=None\).*viewer_rtx\.py:\d+: wp\.copy"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:The renderer was destroyed with a live mapping")  # the traceback holds it
-def test_on_one_of_torchs_streams_a_hand_off_has_no_fence(stream, finding):
+@pytest.mark.filterwarnings("ignore:The renderer was destroyed with a live mapping")  # held by the traceback
+def test_on_a_default_or_non_blocking_stream_the_viewer_has_a_race(stream, finding):
     with (
         pytest.raises(SimulationError, match=f"(?s)^Race.*{finding}"),
         simulated_gpus() as gpus,
@@ -69,7 +70,7 @@ def test_on_one_of_torchs_streams_a_hand_off_has_no_fence(stream, finding):
         drive_viewer(doubles, gpus.devices[0], stream)
 
 
-def test_it_does_not_tell_ovrtx_which_gpu_to_use():
+def test_the_viewer_does_not_set_ovrtxs_active_cuda_gpus():
     with simulated_gpus(2) as gpus, ovrtx_doubles(OVRTX) as doubles:
         drive_viewer(doubles, gpus.devices[1], frames=1)
     assert [call.arguments["config"].active_cuda_gpus for call in doubles.calls("Renderer")] == [None]

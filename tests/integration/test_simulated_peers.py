@@ -1,4 +1,4 @@
-"""MuJoCo Warp, and Warp's own tests of several GPUs, from their installed packages under ``check --simulate``."""
+"""Run MuJoCo Warp and Warp's own multi-GPU tests, from their installed packages, under ``check --simulate``."""
 
 import pytest
 
@@ -25,7 +25,7 @@ mjw.step(model, data)  # outside its ScopedDevice
 
 
 @needs("mujoco_warp", "mujoco-warp")
-def test_mujoco_warp_gives_the_cpus_results_and_one_mistake_is_one_short_finding(tmp_path):
+def test_mujoco_warp_matches_the_cpu_and_a_step_on_the_wrong_device_gives_one_short_finding(tmp_path):
     (tmp_path / "app.py").write_text(HUMANOID)
     result = python(*CHECK, "app.py", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (1, "True True\n"), story(result)
@@ -36,7 +36,7 @@ def test_mujoco_warp_gives_the_cpus_results_and_one_mistake_is_one_short_finding
 
 
 def test_warps_tests_of_peers_pools_and_copies_pass(tmp_path):
-    """Of the thousands of copies, these are between contiguous arrays, and from strided ones between two GPUs."""
+    """Warp has thousands of copy tests. Run those for contiguous arrays, and for strided sources between two GPUs."""
     modules = [f"warp.tests.cuda.test_{name}" for name in ("peer", "mempool", "async")]
     chosen = [word for text in ("test_peer", "test_mempool", "c2c", "s2i_p2p") for word in ("-k", text)]
     result = python(*CHECK, "-m", "unittest", *chosen, *modules, cwd=tmp_path)

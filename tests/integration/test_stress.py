@@ -1,6 +1,7 @@
-"""Random histories of two scene stores in one process, with faults at every step, against a plain model.
+"""Run random sequences of operations on two stages or two renderers, and compare the stored values with a model.
 
-``OVRTX_DEVICE_STRESS=2000`` runs that many unseeded histories in place of the seeded few.
+A fault can be injected at every step. ``OVRTX_DEVICE_STRESS=2000`` runs that many unseeded sequences instead of the few
+seeded ones.
 """
 
 import contextlib
@@ -36,8 +37,10 @@ pytestmark = [
 ]
 wp.set_module_options({"enable_backward": False})
 
-LOSES = ["refused", "fails late"]
-FAULTS = st.sampled_from([None] * 6 + LOSES + [f"^C {t} {c}" for t in ("before", "after") for c in ("submit", "wait")])
+FAULTS_THAT_LOSE_DATA = ["refused", "fails late"]
+FAULTS = st.sampled_from(
+    [None] * 6 + FAULTS_THAT_LOSE_DATA + [f"^C {t} {c}" for t in ("before", "after") for c in ("submit", "wait")]
+)
 INSIDE = st.sampled_from([None] * 5 + ["raise", "^C", "nest", "commit", "switch", "discard", "close", "close all"])
 SIZES = st.sampled_from([None, [2, 2, 2], [3, 0, 1], [0, 0, 0], []])
 PICK = st.integers(0, 11)
@@ -52,7 +55,11 @@ def stamp(number: int, first: int, out: wp.array[wp.vec3f]):
 
 
 class SabotagedOperation:
-    """A wait that Ctrl-C has cut short is taken up on a new operation, which is made from the old one's status."""
+    """An operation whose ``wait`` may raise an injected fault.
+
+    After Ctrl-C interrupts a wait, the library waits again on a new operation that it builds from the old one's
+    ``status``. The wait function is therefore stored as the status.
+    """
 
     ok = True
 
@@ -61,7 +68,7 @@ class SabotagedOperation:
 
 
 class Saboteur:
-    """Stands between the library and a store. It knows which operations are unwaited and which failures unreported."""
+    """Injects faults into the library's calls to a store, and tracks unwaited operations and unreported failures."""
 
     def __init__(self):
         self.fault, self.interrupts, self.numbers = None, True, itertools.count()
@@ -69,12 +76,12 @@ class Saboteur:
 
     def submit(self, call, *arguments, **options):
         fault, self.fault, name = self.fault, None, f"failure {next(self.numbers)}!"
-        if fault in LOSES:
+        if fault in FAULTS_THAT_LOSE_DATA:
             self.unreported.add(name)
         if fault in ("refused", "^C before submit"):
             raise RuntimeError(name) if fault == "refused" else KeyboardInterrupt
         real = None if fault == "fails late" else call(*arguments, **options)
-        if not getattr(real, "ok", True):  # the stage's own refusal: the fault is for the next attempt
+        if not getattr(real, "ok", True):  # the stage itself rejected the call, so keep the fault for the retry
             self.fault = fault
             return real
         if fault == "^C after submit":
@@ -97,13 +104,13 @@ class Saboteur:
         return SabotagedOperation(None, wait, getattr(real, "op_id", -1))
 
     def before(self, call):
-        """Sealing ordinal 0 is only a writer's marker, which is never waited for."""
+        """Wrap ``call`` to inject faults. A seal of ordinal 0 is exempt: writers use it as a marker and never wait."""
         return lambda *arguments, **options: (
             call(ordinal=0) if options == {"ordinal": 0} else self.submit(call, *arguments, **options)
         )
 
     def account_for(self, error):
-        """What ``error``, its notes and its context say, with each injected failure ticked off exactly once."""
+        """Return the text of ``error``, its notes and its contexts. Each injected failure may be reported only once."""
         said = ""
         while error is not None:
             said += " ".join([repr(error), *getattr(error, "__notes__", ())])
@@ -114,7 +121,7 @@ class Saboteur:
 
 
 class Store:
-    """A stage or a renderer, and the model: for each binding, the numbers of the writes that the store may hold."""
+    """A stage or a renderer, with a model that lists, for each binding, which numbered writes the store may hold."""
 
     def __init__(self, kind, device, stack, follows):
         self.device, self.saboteur, self.models, self.buffers = device, Saboteur(), [], []
@@ -129,12 +136,12 @@ class Store:
 
         self.stage = stage = stack.enter_context(ovstage.Stage("stress", stage_config(device)))
         ovstage.population.open_usd_from_string(stage, USDA, ordinal=1)
-        shared_state(stage).may_have_earlier_edits = False  # so that the fault of a commit always strikes its seal
+        shared_state(stage).may_have_earlier_edits = False  # so that the fault of a commit always hits its seal
         self.seal = stage.advance_write_floor
         stage.write_attribute, stage.advance_write_floor = map(self.saboteur.before, (stage.write_attribute, self.seal))
 
     def attempt(self, call, fault=None, *allowed):
-        """What ``call`` raised, or "". Only injected faults and the ``allowed`` refusals may be."""
+        """Return the text of what ``call`` raised, or "". Re-raise all but injected faults and ``allowed`` messages."""
         self.saboteur.fault = fault
         try:
             call()
@@ -166,7 +173,7 @@ class Store:
         self.models.append(model)
 
     def close(self, model=None):
-        """Close one binding or everything, again after each Ctrl-C."""
+        """Close one binding or everything, and retry after each injected Ctrl-C."""
         models = [model] if model else self.models
         for owner in [self.writer] if self.writer and not model else [m.binding for m in models if m.binding]:
             assert any("KeyboardInt" not in self.attempt(owner.close) for _ in range(50))
@@ -254,10 +261,14 @@ class History(RuleBasedStateMachine):
         said = store.attempt(lambda: call(store, model, number, inside or way), fault, "closed", "the fill")
         store.sealed = False
         if inside == "discard" and model.open:
-            assert not said or "failure" in said or "KeyboardInt" in said  # those of the slot's last write
-        elif not model.open or inside in ("raise", "^C") or (store.destroyed and model.paths and fault not in LOSES):
+            assert not said or "failure" in said or "KeyboardInt" in said  # errors from the slot's previous write
+        elif (
+            not model.open
+            or inside in ("raise", "^C")
+            or (store.destroyed and model.paths and fault not in FAULTS_THAT_LOSE_DATA)
+        ):
             assert said
-        elif fault in LOSES:
+        elif fault in FAULTS_THAT_LOSE_DATA:
             assert said or not model.paths or (fault == "fails late" and way not in ("flat", "list"))
         elif "KeyboardInt" in said:
             model.may_hold.add(number)
@@ -333,7 +344,7 @@ class History(RuleBasedStateMachine):
         store.sealed = False
         if said:
             self.kept.append((positions, turns))
-        if fault not in LOSES and (not said or "KeyboardInt" in said):
+        if fault not in FAULTS_THAT_LOSE_DATA and (not said or "KeyboardInt" in said):
             store.may_be_at = {number, *(store.may_be_at if said else ())}
 
     @rule(pick=PICK, ahead=st.integers(0, 1))
@@ -354,9 +365,10 @@ class History(RuleBasedStateMachine):
             assert said or (returned == [store.ordinal] and not (wait and store.saboteur.unreported))
             store.ordinal += store.unused is None  # a commit that raises before its seal leaves the frame open
             store.overtaken &= store.unused is not None
-            if (pick < 4 or not store.follows) and not store.destroyed:  # asking changes how the next commit goes
+            # Reading writer.ordinal affects the next commit, so only read it sometimes.
+            if (pick < 4 or not store.follows) and not store.destroyed:
                 assert store.writer.ordinal == store.ordinal
-            store.sealed = not said and fault not in LOSES
+            store.sealed = not said and fault not in FAULTS_THAT_LOSE_DATA
             if store.sealed and wait:
                 store.check()
 
@@ -426,13 +438,13 @@ def stress(kind, world, histories):
 
 
 @pytest.mark.parametrize("kind", [pytest.param("stage", marks=pytest.mark.ovstage), "renderer"])
-def test_any_history_gives_right_data_or_a_clear_error(kind, device):
+def test_any_random_sequence_gives_right_data_or_a_clear_error(kind, device):
     stress(kind, lambda stack: (device, device), 40)
 
 
 @pytest.mark.parametrize("kind", [pytest.param("stage", marks=pytest.mark.ovstage), "renderer"])
 @pytest.mark.parametrize("other", [0, 1], ids=["two GPUs", "one GPU"])
-def test_no_history_has_a_race(kind, other):
+def test_no_random_sequence_has_a_race(kind, other):
     def world(stack):
         devices = stack.enter_context(simulated_gpus(2)).devices
         stack.enter_context(ovrtx_doubles())

@@ -1,4 +1,4 @@
-"""The threading rule: any thread, one block at a time for each binding, and a refusal loses nothing."""
+"""Test the threading rule: any thread may write, each binding allows one open block, and a rejection loses no data."""
 
 import threading
 from concurrent.futures import Future
@@ -41,7 +41,7 @@ def test_another_thread_is_refused_while_a_block_is_open_and_nothing_is_lost(sta
     assert (np.array(held(stage, PATHS, "omni:xform")) == 1).all()
 
 
-def test_another_thread_may_write_and_may_close_an_open_block(device):
+def test_another_thread_may_write_and_may_close_a_binding_whose_block_is_open(device):
     renderer = make_renderer(device)
     binding = BufferedBinding(bind_xforms(renderer), device, count=3)
     start(frame, binding, device, 1).result(HUNG)
@@ -77,7 +77,7 @@ def test_threads_that_race_to_write_and_commit_lose_no_frame(shared, stage, devi
     assert {name: set(np.ravel(held(stage, PATHS, name))) for name in written} == {n: {v} for n, v in written.items()}
 
 
-def test_a_thread_for_each_gpu(simulated, doubles):
+def test_one_thread_per_gpu_can_write_and_commit_concurrently(simulated, doubles):
     def work(binding, writer, device):
         for value in range(1, 21):
             frame(binding, device, value + device.ordinal)

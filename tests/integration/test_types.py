@@ -1,4 +1,4 @@
-"""What mypy, with its default settings and Warp's own types, says of a user's files outside the package."""
+"""Run mypy, with its default settings and Warp's own types, on correct and incorrect user code outside the package."""
 
 import re
 
@@ -81,7 +81,7 @@ split_tiles(array, device)
 """
 
 
-def test_mypy_refuses_each_mistake_and_accepts_the_rest_and_the_manual(tmp_path):
+def test_mypy_rejects_each_mistake_and_accepts_correct_code_and_the_docs_examples(tmp_path):
     files = {f"page_{page.id.replace('-', '_')}": page.values[0] for page in scripts()}
     files |= {"right": SET_UP + RIGHT, "wrong": SET_UP + WRONG}
     for name, code in files.items():

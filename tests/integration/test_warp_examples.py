@@ -75,7 +75,7 @@ def in_child(*arguments):
     ("command", "compared", "calls"),
     [pytest.param(*example[:3], marks=example[3], id=example[0].split()[0]) for example in EXAMPLES],
 )
-def test_an_example_runs_with_no_alarm_and_computes_what_it_does_on_the_cpu(command, compared, calls):
+def test_an_example_runs_with_no_findings_and_matches_its_results_on_the_cpu(command, compared, calls):
     seen = in_child("example", command, compared)
     assert {f"wp_{call}" for call in calls.split()} <= set(seen["calls"])
     assert seen["compared"] == len(compared.split())
@@ -92,7 +92,7 @@ def test_warps_tests_of_sorts_and_sums_pass():
 
 
 def test_a_true_race_in_one_of_warps_tests_is_reported_at_its_lines():
-    """It zeroes arrays on the device's stream, then launches graphs on two new streams that wait for nothing."""
+    """Warp's test zeroes arrays on the device's stream, then launches graphs on two new streams that do not wait."""
     seen = in_child("tests", "cuda.test_streams", "test_event_external_cuda_0")
     assert seen["passed"] == 1
     first = seen["findings"][0]
@@ -101,7 +101,7 @@ def test_a_true_race_in_one_of_warps_tests_is_reported_at_its_lines():
 
 
 def run_example(command, device):
-    """The example's globals, with the attributes of a Newton example, which keeps no global for itself."""
+    """Run an example and return its globals. For Newton, whose ``Example`` is not a global, add its attributes."""
     module, *arguments = command.split()
     package, _, rest = module.partition(".") if module.startswith("newton.") else ("warp", "", module)
     sys.argv = [module, *arguments, "--device", device]
@@ -128,7 +128,8 @@ def check_example(command, compared):
         wp.config.optimization_level = 0
     with simulated_gpus(2):
         found = values_of(run_example(command, "cuda:1"), compared)
-        calls = list(vars(wp._src.context.runtime.core))  # it has an attribute for each call that was asked for
+        # The simulated core has an attribute for each function that was looked up.
+        calls = list(vars(wp._src.context.runtime.core))
     expected = values_of(run_example(command, "cpu"), compared) if compared else []
     for one, other in zip(found, expected, strict=True):
         assert other.any()

@@ -1,4 +1,4 @@
-"""Allocation failures on a real GPU, each for a process of its own: ``python gpu_scenarios.py NAME``.
+"""Cause an allocation failure on a real GPU. Run each scenario in its own process: ``python gpu_scenarios.py NAME``.
 
 The report goes to the current folder.
 """
@@ -52,7 +52,7 @@ def half_the_card(gpu):
 
 def own_pool(gpu):
     size = gpu.free_memory * 3 // 4
-    held = allocate(size)  # named, so that the traceback keeps it
+    held = allocate(size)  # a local variable, so that the traceback keeps the array alive
     return held, allocate(size)
 
 
@@ -89,7 +89,7 @@ def during_capture(gpu):
 
 
 def hold(gpu):
-    """Leave room for one more context, and keep the rest until standard input closes."""
+    """Allocate all but 2 GiB, which leaves room for one more context, and hold it until standard input closes."""
     wp.set_mempool_enabled(gpu, False)
     held = allocate(gpu.free_memory - 2 * GIB)
     print(f"holding {held.capacity} bytes", flush=True)

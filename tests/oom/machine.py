@@ -1,4 +1,4 @@
-"""A made-up machine behind stand-ins for cuda-bindings and NVML. NVML lists its GPUs in the opposite order."""
+"""A fake machine, with stand-ins for cuda-bindings and NVML. NVML lists the GPUs in the reverse of CUDA's order."""
 
 import enum
 import sys
@@ -30,8 +30,8 @@ class FakeGpu:
     free: int
     active: bool = True
     pool: int = 0  # this process's bytes in the pool
-    direct: int = 0  # and outside it
-    pool_unused: int = 0  # of those in the pool
+    direct: int = 0  # this process's bytes outside the pool
+    pool_unused: int = 0  # the bytes in the pool that are not in use
     pool_peak: int = 0
     compute: dict = field(default_factory=dict)
     graphics: dict = field(default_factory=dict)
@@ -57,7 +57,7 @@ class Machine:
 
     @property
     def context(self):
-        """This thread's; a GPU's context is 100 plus its ordinal."""
+        """This thread's current context. A GPU's context handle is 100 plus its ordinal."""
         return getattr(self.thread, "context", 0)
 
     def _module(self, functions, **constants):

@@ -1,4 +1,4 @@
-"""Verdicts on a real GPU. Some of these fill the card for a few seconds, so run no other GPU work beside them.
+"""Test out-of-memory verdicts on a real GPU. Some tests fill the card for a few seconds, so run no other GPU work.
 
 Set ``OVRTX_DEVICE_KEEP_REPORTS`` to a folder to keep the reports.
 """
@@ -33,7 +33,7 @@ needs_a_memory_map = pytest.mark.skipif(sys.platform != "linux", reason="this sy
 
 
 def report_of(scenario, folder):
-    """Everything is printed, so that pytest shows it if an assertion fails."""
+    """Run a scenario and return its JSON report. All output is printed, so that pytest shows it on a failure."""
     done = python(SCENARIOS, scenario, cwd=folder)
     print(done.stdout, done.stderr, *(path.read_text(encoding="utf-8") for path in folder.glob("*.txt")), sep="\n")
     if keep := os.environ.get("OVRTX_DEVICE_KEEP_REPORTS"):
@@ -46,7 +46,7 @@ def report_of(scenario, folder):
 
 
 @needs_the_cuda_extra
-def test_a_request_larger_than_the_card(tmp_path):
+def test_a_request_larger_than_the_card_is_reported_as_too_large(tmp_path):
     report = report_of("too_large", tmp_path)
     gpu = report["gpu"]
     assert report["verdict"]["code"] == "request_too_large"
@@ -59,7 +59,7 @@ def test_a_request_larger_than_the_card(tmp_path):
     assert [card["source"] for card in report["cards"] if card["uuid"] == gpu["uuid"]] == ["nvml"]
 
 
-def test_without_the_cuda_extra(tmp_path):
+def test_without_the_cuda_extra_the_report_uses_warp_and_nvidia_smi(tmp_path):
     report = report_of("too_large_without_the_cuda_extra", tmp_path)
     assert (report["verdict"]["code"], report["gpu"]["source"]) == ("request_too_large", "warp")
     if shutil.which("nvidia-smi"):
@@ -70,14 +70,14 @@ def test_without_the_cuda_extra(tmp_path):
 @pytest.mark.parametrize(
     "library", [pytest.param("torch", marks=pytest.mark.torch), pytest.param("cupy", marks=needs("cupy"))]
 )
-def test_a_request_of_another_library(tmp_path, library):
+def test_an_oversized_torch_or_cupy_request_is_reported_as_too_large(tmp_path, library):
     report = report_of(f"too_large_for_{library}", tmp_path)
     assert report["verdict"]["code"] == "request_too_large"
     assert report["failure"]["requested_bytes"] == pytest.approx(2 * report["gpu"]["total_bytes"], rel=0.01)
 
 
 @needs("cuda-core")
-def test_cuda_core_gives_no_size_and_its_pool_keeps_what_it_took(tmp_path):
+def test_an_oversized_cuda_core_request_is_reported_as_unused_memory_in_the_pool(tmp_path):
     report = report_of("too_large_for_cuda_core", tmp_path)
     assert report["failure"]["type"].startswith("cuda.core")
     assert (report["failure"]["memory"], report["verdict"]["code"]) == ("gpu", "this_process")
@@ -86,7 +86,7 @@ def test_cuda_core_gives_no_size_and_its_pool_keeps_what_it_took(tmp_path):
 
 @needs_the_cuda_extra
 @needs_a_memory_map
-def test_a_card_filled_by_another_process(tmp_path, tmp_path_factory):
+def test_a_card_filled_by_another_process_is_attributed_to_it(tmp_path, tmp_path_factory):
     with subprocess.Popen(
         [sys.executable, SCENARIOS, "hold"],
         cwd=tmp_path_factory.mktemp("holder"),
@@ -107,20 +107,20 @@ def test_a_card_filled_by_another_process(tmp_path, tmp_path_factory):
 @needs_the_cuda_extra
 @needs_a_memory_map
 @pytest.mark.parametrize("scenario", ["own_pool", "own_plain_allocations"])
-def test_a_card_filled_by_the_failing_process(tmp_path, scenario):
+def test_a_card_filled_by_the_failing_process_is_attributed_to_it(tmp_path, scenario):
     report = report_of(scenario, tmp_path)
     assert report["verdict"]["code"] == "this_process"
     assert report["gpu"]["mapped_bytes"] >= 0.95 * report["failure"]["requested_bytes"]
 
 
 @needs_the_cuda_extra
-def test_a_pool_that_fails_on_a_card_with_room(tmp_path):
+def test_a_capped_pool_on_a_card_with_free_memory_is_reported_as_a_pool_failure(tmp_path):
     report = report_of("capped_pool", tmp_path)
     assert report["verdict"]["code"] == "pool_or_address_space"
     assert report["gpu"]["pools"]["current"]["handle"] != report["gpu"]["pools"]["default"]["handle"]
 
 
-def test_a_refusal_during_capture_is_not_reported(tmp_path):
+def test_an_allocation_forbidden_during_graph_capture_is_not_reported(tmp_path):
     done = python(SCENARIOS, "during_capture", cwd=tmp_path)
     print(done.stdout, done.stderr)
     assert "Failed to allocate" in done.stderr

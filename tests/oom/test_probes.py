@@ -10,7 +10,7 @@ from ovrtx_device.oom import _cuda, _evidence, _host
 from tests.oom.machine import GIB, MIB, warp_error
 
 
-def test_the_evidence_is_recorded(machine, report_on):
+def test_the_report_records_the_context_pools_cards_and_processes(machine, report_on):
     machine.thread.context = 100
     vars(machine.gpus[0]).update(pool=GIB, compute={7: 2 * GIB})
     report = report_on(warp_error(4096))
@@ -51,7 +51,7 @@ def test_a_probe_that_raises_is_named(machine, report_on, function, probe):
     assert report_on(warp_error(4096))["unanswered"] == {probe: "OSError: broken"}
 
 
-def test_a_query_that_the_driver_lacks_costs_only_its_own_answer(machine, report_on):
+def test_a_query_that_the_driver_lacks_does_not_affect_the_other_results(machine, report_on):
     machine.gpus[1].compute = {7: GIB}
     machine.trouble["nvmlDeviceGetGraphicsRunningProcesses"] = sys.modules["pynvml"].NVMLLibraryMismatchError()
     assert [len(card["processes"]) for card in report_on(warp_error(4096))["cards"]] == [1, 0]
@@ -76,7 +76,7 @@ def test_a_process_that_cannot_start_threads_still_reports(machine, report_on, m
     assert "can't start new thread" in report["unanswered"]["thread for driver"]
 
 
-def test_warp_and_nvidia_smi_stand_in_for_the_cuda_extra(machine, report_on, monkeypatch, mocker):
+def test_warp_and_nvidia_smi_are_used_without_the_cuda_extra(machine, report_on, monkeypatch, mocker):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     monkeypatch.setitem(sys.modules, "pynvml", None)
     common = {"is_primary": True, "name": "Card", "is_mempool_supported": True}

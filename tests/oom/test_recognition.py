@@ -1,4 +1,4 @@
-"""Which errors are allocation failures. Look-alike classes copy the module, name and bases of the real ones."""
+"""Test which errors count as allocation failures. Stand-in classes copy the real ones' module, name and bases."""
 
 import numpy as np
 import pytest
@@ -77,18 +77,18 @@ def test_an_allocation_failure_gives_its_memory_size_and_gpu(error, memory, size
     ],
     ids=str,
 )
-def test_other_errors_are_not(error):
+def test_other_errors_are_not_allocation_failures(error):
     assert find_failure(error) is None
 
 
-def test_real_host_failures_of_warp_and_numpy():
+def test_real_host_failures_of_warp_and_numpy_are_recognized():
     for allocate in (lambda: wp.empty((GIB, GIB), dtype=wp.uint8, device="cpu"), lambda: np.empty(GIB**2, np.uint8)):
         failure = find_failure(raised_by(allocate))
         assert (failure.memory, failure.requested_bytes) == ("host", GIB**2)
 
 
 @pytest.mark.torch
-def test_real_errors_of_torch():
+def test_real_errors_of_torch_are_recognized():
     import torch
 
     failure = find_failure(raised_by(lambda: torch.empty(GIB**2, dtype=torch.uint8, device="cpu")))
@@ -97,7 +97,7 @@ def test_real_errors_of_torch():
 
 
 @pytest.mark.ovstage
-def test_real_errors_of_ovstage():
+def test_real_errors_of_ovstage_are_recognized():
     import ovstage
 
     with ovstage.Stage("too large") as stage, ovstage.PathDictionary(stage) as paths:
@@ -110,7 +110,7 @@ def test_real_errors_of_ovstage():
 
 
 @pytest.mark.parametrize(("code", "counts"), [(2, True), (700, False), (719, False), (900, False), (35, False)])
-def test_warps_one_message_is_judged_by_the_cuda_error_behind_it(monkeypatch, code, counts):
+def test_warps_allocation_error_is_classified_by_the_underlying_cuda_error(monkeypatch, code, counts):
     wp.init()
     runtime = _failure.warp_runtime()
     monkeypatch.setattr(runtime.core, "wp_alloc_pinned", lambda *arguments: None)
@@ -123,7 +123,7 @@ def test_warps_one_message_is_judged_by_the_cuda_error_behind_it(monkeypatch, co
 
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.sampled_from(["__cause__", "__context__", "group"]), max_size=6), st.booleans())
-def test_a_failure_is_found_behind_any_chain_and_only_if_it_is_there(links, there):
+def test_a_failure_is_found_in_any_exception_chain_that_contains_one(links, there):
     error = innermost = warp_error(77) if there else RuntimeError("something else")
     for link in links:
         inner, error = error, ValueError("outer")
@@ -136,13 +136,13 @@ def test_a_failure_is_found_behind_any_chain_and_only_if_it_is_there(links, ther
     assert (failure and failure.requested_bytes) == (77 if there else None)
 
 
-def test_the_link_that_gives_a_size_is_preferred():
+def test_the_chained_exception_that_gives_a_size_is_preferred():
     outer = MemoryError("the frame does not fit")
     outer.__cause__ = warp_error(77)
     assert find_failure(outer).memory == "gpu"
 
 
-def test_an_exception_that_cannot_be_printed_does_not_hide_the_one_behind_it():
+def test_an_exception_whose_str_raises_does_not_hide_its_context():
     class Mute(RuntimeError):
         def __str__(self):
             raise TypeError

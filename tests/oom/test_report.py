@@ -26,7 +26,7 @@ def test_the_public_surface_is_one_name():
     assert [name for name in vars(oom) if not name.startswith("_")] == oom.__all__ == ["report_first_oom"]
 
 
-def test_a_real_failure_on_the_cpu(tmp_path):
+def test_a_real_host_failure_writes_both_files_and_adds_a_note(tmp_path):
     with pytest.raises(RuntimeError) as raised, report_first_oom(tmp_path / "new" / "folder", label="frame 12"):
         wp.empty((GIB, GIB), dtype=wp.uint8, device="cpu")
     data, text = sorted((tmp_path / "new" / "folder").iterdir())
@@ -41,7 +41,7 @@ def test_a_real_failure_on_the_cpu(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="no address-space limit or fork on this system")
-def test_a_real_address_space_limit_and_a_forked_child_with_a_report_of_its_own(tmp_path):
+def test_a_real_address_space_limit_is_reported_by_both_parent_and_forked_child(tmp_path):
     script = f"""
 import os, resource, numpy
 from ovrtx_device.oom import _failure, report_first_oom
@@ -82,7 +82,7 @@ def test_only_the_first_failure_is_probed_and_later_ones_point_to_it(machine, tm
     later = through(tmp_path / "elsewhere", warp_error(99 * GIB))
     _, text = sorted(tmp_path.iterdir())
     assert machine.calls == calls
-    assert later == f"Report on this process's first out-of-memory error, an earlier one: {text}"
+    assert later == f"This process ran out of memory earlier. Report on that first error: {text}"
 
 
 def test_nested_blocks_add_one_note(machine, tmp_path):
@@ -121,7 +121,7 @@ def test_a_folder_that_cannot_be_written_puts_the_report_in_the_note(machine, tm
     assert "The GPU, from inside this process" in note
 
 
-def test_a_folder_that_hangs_is_given_up(machine, tmp_path, monkeypatch):
+def test_writing_to_a_folder_that_hangs_times_out(machine, tmp_path, monkeypatch):
     hang = threading.Event()
     monkeypatch.setattr(_recorder, "_WRITE_SECONDS", 0.05)
     monkeypatch.setattr(Path, "mkdir", lambda *arguments, **options: hang.wait())
@@ -150,7 +150,7 @@ def test_an_exit_caused_by_a_failure_is_reported(machine, report_on):
     assert report_on(stop)["failure"]["requested_bytes"] == 4096
 
 
-def test_text_stays_text_and_the_environment_stays_private(machine, report_on, tmp_path, monkeypatch):
+def test_control_characters_are_escaped_and_unlisted_variables_are_left_out(machine, report_on, tmp_path, monkeypatch):
     monkeypatch.setenv("RANK", "3")
     monkeypatch.setenv("SOME_TOKEN", "hidden-value")
     label = "{frame} %s é\n\x1b[2J\udcff"
@@ -165,7 +165,7 @@ def test_the_label_defaults_to_the_current_test(machine, report_on, request):
 
 
 @pytest.mark.parametrize("typed", ["reports", "~/reports"])
-def test_the_folder_is_fixed_on_entry(machine, tmp_path, monkeypatch, typed):
+def test_the_folder_is_resolved_before_the_block_changes_directory(machine, tmp_path, monkeypatch, typed):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("USERPROFILE", str(tmp_path))

@@ -19,16 +19,17 @@ NO_SIZE = "CUDA error: out of memory"
         ({"graphics": {ME: 22 * GIB}}, {"graphics_loaded": True}, "this_process", "it holds 22.0 GiB"),
         ({"compute": {ME: GIB, OTHER: 22 * GIB}}, {}, "other_process", f"pid {OTHER}, with 22.0 GiB"),
         ({"compute": {ME: 8 * GIB}, "graphics": {ME: 8 * GIB}}, {}, "other_process", "this one holds 8.0 GiB"),
-        ({"pool": 8 * GIB}, {}, "other_process", "about 8.0 GiB"),  # both pools are one, and count once
+        # Current and default are the same pool, counted once.
+        ({"pool": 8 * GIB}, {}, "other_process", "about 8.0 GiB"),
         ({"active": False}, {}, "other_process", "about 0 bytes"),
-        # In a container the one listed process may be this one, under the host's number.
+        # In a container the one listed process may be this one, under its process id on the host.
         ({"direct": 23 * GIB, "compute": {OTHER: 23 * GIB}}, {}, "this_process", "it holds"),
         ({"compute": {OTHER: 23 * GIB}}, {"graphics_loaded": True}, "unknown", "who filled it is unknown"),
         ({}, {"graphics_loaded": True}, "unknown", "Vulkan"),
         ({"compute": {ME: None, OTHER: None}}, {"graphics_loaded": True}, "unknown", "The card is full"),
     ],
 )
-def test_who_filled_a_full_card(machine, report_on, gpu, host, code, words):
+def test_a_full_card_is_attributed_to_this_process_another_or_unknown(machine, report_on, gpu, host, code, words):
     vars(machine.gpus[0]).update(gpu, free=100 * MIB)
     machine.host.update(host)
     verdict = report_on(warp_error(GIB))["verdict"]
@@ -36,14 +37,14 @@ def test_who_filled_a_full_card(machine, report_on, gpu, host, code, words):
     assert words in verdict["summary"]
 
 
-def test_an_empty_process_list_blames_nobody(machine, report_on, monkeypatch, tmp_path):
+def test_an_empty_process_list_gives_an_unknown_verdict(machine, report_on, monkeypatch, tmp_path):
     monkeypatch.setattr(_cuda, "reserved_ranges", list)  # as on Windows
     machine.gpus[0].free = 0
     assert report_on(warp_error(GIB))["verdict"]["code"] == "unknown"
     assert "proves nothing" in next(tmp_path.glob("*.txt")).read_text()
 
 
-def test_torchs_own_count_is_used(machine, report_on, monkeypatch):
+def test_memory_reserved_by_torch_counts_for_this_process(machine, report_on, monkeypatch):
     monkeypatch.setattr(_cuda, "_held_by_torch", lambda ordinal: 20 * GIB)
     machine.gpus[0].free = 0
     assert report_on(warp_error(GIB))["verdict"]["code"] == "this_process"
@@ -55,7 +56,7 @@ def test_memory_on_another_gpu_is_not_counted(machine, report_on):
 
 
 @pytest.mark.parametrize(("size", "free"), [(25 * GIB, 23 * GIB), (25 * GIB, 0), (24 * GIB - MIB, 23 * GIB + 1)])
-def test_a_request_that_the_card_could_never_meet(machine, report_on, size, free):
+def test_a_request_that_could_never_fit_is_reported_as_too_large(machine, report_on, size, free):
     machine.gpus[0].free = free
     assert report_on(warp_error(size))["verdict"]["code"] == "request_too_large"
 
@@ -63,13 +64,15 @@ def test_a_request_that_the_card_could_never_meet(machine, report_on, size, free
 @pytest.mark.parametrize(
     ("error", "host", "broken_pool", "words"),
     [
-        (warp_error(4096), {}, False, "23.0 GiB is free and 4.0 KiB was asked"),
-        (RuntimeError(NO_SIZE), {}, True, "cuDeviceGetDefaultMemPool answers CUDA_ERROR_OUT_OF_MEMORY"),
+        (warp_error(4096), {}, False, "23.0 GiB is free and 4.0 KiB was requested"),
+        (RuntimeError(NO_SIZE), {}, True, "cuDeviceGetDefaultMemPool returned CUDA_ERROR_OUT_OF_MEMORY"),
         (RuntimeError(NO_SIZE), {"address_space_limit_bytes": 32 * GIB}, False, "limited to 32.0 GiB"),
         (RuntimeError(NO_SIZE), {"mappings": 65500, "mappings_limit": 65530}, False, "65500 memory mappings"),
     ],
 )
-def test_a_failure_on_a_card_with_room_does_not_call_it_full(machine, report_on, error, host, broken_pool, words):
+def test_a_failure_with_free_memory_is_attributed_to_the_pool_or_address_space(
+    machine, report_on, error, host, broken_pool, words
+):
     machine.host.update(host)
     if broken_pool:
         machine.trouble["cuDeviceGetDefaultMemPool"] = Status.CUDA_ERROR_OUT_OF_MEMORY
@@ -78,7 +81,7 @@ def test_a_failure_on_a_card_with_room_does_not_call_it_full(machine, report_on,
     assert words in verdict["summary"]
 
 
-def test_free_memory_proves_nothing_when_the_size_is_not_known(machine, report_on):
+def test_the_verdict_is_unknown_if_memory_is_free_and_the_size_is_not_known(machine, report_on):
     machine.host["address_space_limit_bytes"] = 2**47
     assert report_on(RuntimeError(NO_SIZE))["verdict"]["code"] == "unknown"
 
@@ -99,13 +102,15 @@ def stage_error():
 
 
 @pytest.mark.parametrize(("active", "code"), [(False, "host_memory"), (True, "other_process")])
-def test_a_stage_is_blamed_on_a_full_card_only_if_the_process_uses_a_gpu(machine, report_on, active, code):
+def test_an_ovstage_error_is_attributed_to_a_full_card_only_if_the_process_uses_a_gpu(machine, report_on, active, code):
     vars(machine.gpus[0]).update(free=0, active=active)
     assert report_on(stage_error())["verdict"]["code"] == code
 
 
 @pytest.mark.parametrize(("runtime", "words"), [(object(), "Host memory ran out"), (None, "host or GPU memory")])
-def test_a_stage_on_a_machine_with_no_driver(machine, report_on, monkeypatch, runtime, words):
+def test_with_no_driver_an_ovstage_error_means_host_memory_only_if_warp_finds_no_gpu(
+    machine, report_on, monkeypatch, runtime, words
+):
     machine.gpus.clear()
     machine.trouble["cuDriverGetVersion"] = OSError("no driver")
     monkeypatch.setattr(_cuda, "warp_runtime", lambda: runtime)
@@ -113,7 +118,7 @@ def test_a_stage_on_a_machine_with_no_driver(machine, report_on, monkeypatch, ru
     assert words in report_on(stage_error())["verdict"]["summary"]
 
 
-def test_a_gpu_failure_on_an_exhausted_host(machine, report_on):
+def test_a_gpu_failure_on_an_exhausted_host_is_attributed_to_host_memory(machine, report_on):
     machine.host["available_bytes"] = MIB
     assert report_on(warp_error(4096))["verdict"]["code"] == "host_memory"
 
@@ -125,7 +130,7 @@ def test_a_faulted_context_is_not_blamed_on_the_pool(machine, report_on):
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in verdict["summary"]
 
 
-def test_cuda_and_nvml_are_joined_by_uuid(machine, report_on):
+def test_cuda_and_nvml_devices_are_matched_by_uuid(machine, report_on):
     machine.gpus[0].compute = {ME: 23 * GIB}  # NVML's GPU 1
     vars(machine.gpus[1]).update(active=True, free=0, compute={ME: GIB, OTHER: 47 * GIB})
     report = report_on(warp_error(GIB, "cuda:1"))

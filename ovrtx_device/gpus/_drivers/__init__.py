@@ -1,5 +1,5 @@
-"""The package's one wrapper for each system library that lists GPUs.
+"""Wrappers for the system libraries that list GPUs, one module for each library.
 
-Each module has a ``probe()`` that returns the fields of a ``Listing`` as plain data. ``_survey`` runs it in a process
-of its own, so these modules import nothing of this package, which would load Warp.
+Each module has a ``probe()`` that returns the fields of a ``Listing`` as plain data. ``_survey`` runs each probe in a
+child process. These modules must not import ``ovrtx_device``, because that would load Warp in the child.
 """

@@ -1,4 +1,4 @@
-"""The program of a probe's process: ``_child.py PROBE_FILE SEARCH_PATH...`` prints the answer as one line of JSON."""
+"""Run one probe and print its result as one line of JSON. Usage: ``_child.py PROBE_FILE SEARCH_PATH...``."""
 
 import json
 import os
@@ -9,7 +9,7 @@ import sys
 def main() -> None:
     sys.path[:] = sys.argv[2:]
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # drivers print what they like
+    os.dup2(2, 1)  # send anything that a driver prints to stderr, so that stdout holds only the JSON
     try:
         answer = runpy.run_path(sys.argv[1])["probe"]()
     except (OSError, ImportError) as error:
@@ -17,7 +17,7 @@ def main() -> None:
     except Exception as error:
         answer = {"status": "failed", "detail": str(error) or type(error).__name__}
     print(json.dumps(answer), file=answers, flush=True)
-    os._exit(0)  # a driver's exit handlers can hang or crash too
+    os._exit(0)  # skip the driver's exit handlers, which can hang or crash
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The CUDA driver, through ctypes. Loading it and listing its GPUs create no context."""
+"""Call the CUDA driver through ctypes. Loading the driver and listing its GPUs create no context."""
 
 import ctypes
 import functools
@@ -17,7 +17,7 @@ class CudaDriverError(RuntimeError):
 
 @functools.cache
 def load_driver() -> ctypes.CDLL:
-    """The driver's library. Raises ``OSError`` where it is missing or does not load."""
+    """Load the driver library. Raises ``OSError`` if it is missing or fails to load."""
     return ctypes.CDLL(LIBRARY)
 
 
@@ -32,7 +32,7 @@ def call_driver(function: str, *arguments: object) -> None:
 
 
 def count_gpus() -> int:
-    """Start the driver, and count the GPUs that it shows this process."""
+    """Initialize the driver, and count the GPUs that are visible to this process."""
     count = ctypes.c_int()
     try:
         call_driver("cuInit", 0)
@@ -58,7 +58,8 @@ def _entry(index: int) -> dict[str, Any]:
     name, uuid, pci = (ctypes.create_string_buffer(size) for size in (256, 16, 32))
     call_driver("cuDeviceGet", ctypes.byref(device), index)
     call_driver("cuDeviceGetName", name, len(name), device)
-    call_driver("cuDeviceGetUuid_v2", uuid, device)  # like Warp; the first version gives a MIG instance its parent's
+    # Warp also uses version 2 of this call. Version 1 returns the parent GPU's UUID for a MIG instance.
+    call_driver("cuDeviceGetUuid_v2", uuid, device)
     call_driver("cuDeviceGetPCIBusId", pci, len(pci), device)
     call_driver("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
     label = name.value.decode(errors="replace")

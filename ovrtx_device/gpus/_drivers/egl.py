@@ -1,4 +1,4 @@
-"""The devices that EGL lists, in the order that GL libraries index. No display is opened."""
+"""List EGL's devices, in the order that GL libraries use for device indices. No display is opened."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ _DRM_NODES = "/sys/class/drm"
 
 
 class Egl:
-    """The device queries. They are extensions, so the library hands out their addresses instead of exporting them."""
+    """EGL's device queries. They are extensions, so they are not exported and need ``eglGetProcAddress``."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(LIBRARY)
@@ -62,7 +62,8 @@ def _entry(egl: Egl, index: int, device: int) -> dict[str, Any]:
         "name": name or ("Mesa software renderer" if software else node),
         "uuid": uuid,
         "pci": _pci_address(node),
-        "cuda": egl.cuda_ordinal(device) if nvidia and uuid is None else None,  # asking may start CUDA, which is slow
+        # This query may initialize CUDA, which is slow, so make it only if there is no UUID.
+        "cuda": egl.cuda_ordinal(device) if nvidia and uuid is None else None,
         "software": software,
         "nvidia": nvidia,
     }

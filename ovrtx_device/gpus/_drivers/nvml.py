@@ -1,11 +1,11 @@
-"""NVML, through nvidia-ml-py."""
+"""List GPUs and MIG instances with NVML, through nvidia-ml-py."""
 
 from collections.abc import Iterator
 from typing import Any
 
 
 class Nvml:
-    """NVML for the length of a ``with`` block. Raises ``ImportError`` or ``OSError`` where it is not installed."""
+    """Initializes NVML for a ``with`` block. Entering raises ``ImportError`` or ``OSError`` if it is not installed."""
 
     def __enter__(self) -> "Nvml":
         try:
@@ -23,7 +23,10 @@ class Nvml:
         self.ask("nvmlShutdown")
 
     def ask(self, function: str, *arguments: object) -> Any:
-        """NVML's answer, or ``None`` if it has none for this GPU, driver or user. One lost GPU must not hide others."""
+        """Call an NVML function, and return ``None`` if it fails for this GPU, driver or user.
+
+        NVML's errors are not raised, so that one lost GPU does not hide the others.
+        """
         try:
             answer = getattr(self._api, function)(*arguments)
         except (self._api.NVMLError, self._api.NVMLLibraryMismatchError):
@@ -31,7 +34,7 @@ class Nvml:
         return _decoded(answer)
 
     def handles(self) -> list[Any]:
-        """Each GPU's handle, in NVML's order; ``None`` for one that it cannot open."""
+        """Return each GPU's handle in NVML's order, with ``None`` for a GPU that NVML cannot open."""
         return [self.ask("nvmlDeviceGetHandleByIndex", index) for index in range(self._api.nvmlDeviceGetCount())]
 
 
@@ -45,7 +48,7 @@ def probe() -> dict[str, Any]:
 
 
 def _entries(nvml: Nvml) -> Iterator[dict[str, Any]]:
-    """Each GPU, followed by its MIG instances, which carry its index."""
+    """Yield each GPU, followed by its MIG instances. An instance has the same index as its parent GPU."""
     for index, handle in enumerate(nvml.handles()):
         if handle is None:
             yield {"index": index, "name": "a GPU that NVML cannot open"}

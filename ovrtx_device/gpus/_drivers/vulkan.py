@@ -1,4 +1,4 @@
-"""The physical devices that the Vulkan loader lists. No logical device is created."""
+"""List the Vulkan loader's physical devices. No logical device is created."""
 
 import ctypes
 import sys
@@ -35,7 +35,7 @@ class _Properties(_Header):
         ("model", c_uint32),
         ("kind", c_uint32),
         ("name", c_char * 256),
-        ("rest", c_uint64 * 128),  # more than the cache UUID, limits and sparse properties need
+        ("rest", c_uint64 * 128),  # padding that covers the cache UUID, limits and sparse properties
     )
 
 

@@ -1,4 +1,7 @@
-"""The CUDA version that Warp was built with, read from its native library: starting Warp would start the driver."""
+"""Read the CUDA version that Warp was built with.
+
+The version comes directly from Warp's native library, because initializing Warp would also initialize the driver.
+"""
 
 import ctypes
 import importlib.util
