@@ -22,7 +22,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def no_failure_yet():
-    """A process reports only its first out-of-memory error, which must not depend on the order of the tests."""
+    """Reset the out-of-memory recorder, which reports only its first error, so that test order does not matter."""
     _recorder.PROCESS.reset()
     yield
     _recorder.PROCESS.reset()
@@ -30,7 +30,10 @@ def no_failure_yet():
 
 @pytest.fixture(autouse=True)
 def torch_only_where_it_is_asked_for(request, monkeypatch):
-    """Joining torch's stream orders more than a control expects, and would depend on which tests ran before."""
+    """Hide torch's stream unless the test is marked ``torch``.
+
+    Ordering with torch's stream would hide the races that controls expect, and would depend on which tests ran before.
+    """
     if not request.node.get_closest_marker("torch"):
         remove_the_join_with_torch(monkeypatch)
 
@@ -70,6 +73,6 @@ def raw(mocker):
 
 @pytest.fixture
 def graphs(mocker):
-    """Captures that record nothing, and the spy that launches them."""
+    """Make ``wp.ScopedCapture`` record nothing, and return a mock of ``wp.capture_launch``."""
     mocker.patch.object(wp, "ScopedCapture", lambda device: contextlib.nullcontext(SimpleNamespace(graph=object())))
     return mocker.patch.object(wp, "capture_launch", autospec=True)

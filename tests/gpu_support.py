@@ -1,4 +1,4 @@
-"""Making a real GPU late on purpose, on streams that nothing waits for by default."""
+"""Helpers that provoke races on a real GPU: a delay kernel, and streams that nothing waits for by default."""
 
 import contextlib
 
@@ -40,15 +40,16 @@ def _delay(milliseconds: int):
 
 
 def delay(device, milliseconds=10):
-    """Hold up the device's current stream. Takes no time on the CPU or on a simulated GPU."""
+    """Delay the device's current stream. Takes no time on the CPU or on a simulated GPU."""
     wp.launch(_delay, 1, [milliseconds], device=device)
 
 
 @contextlib.contextmanager
 def racing_on_purpose(races=True):
-    """A control on a real GPU. Under ``--check-gpus`` it must give a finding, and its findings do not fail the test.
+    """Run a deliberate race on a real GPU. Under ``--check-gpus`` it must be found, and does not fail the test.
 
-    The library does not join torch's stream here, since two streams that each join it are in order.
+    The library's ordering with torch is disabled here, because two streams that both synchronize with torch's would not
+    race.
     """
     watcher, findings = running_watcher(), []
     with pytest.MonkeyPatch.context() as patches:

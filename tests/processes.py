@@ -1,4 +1,4 @@
-"""Child processes that import this checkout, installed or not."""
+"""Runs child processes that import this checkout, installed or not."""
 
 import os
 import subprocess

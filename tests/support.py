@@ -1,4 +1,4 @@
-"""Small scenes, and ways to see what a scene store holds that do not go through the library."""
+"""Small test scenes, and helpers that read ovrtx's or ovstage's values without using the library."""
 
 import importlib.util
 
@@ -118,7 +118,7 @@ def remove_the_fence_between_streams(monkeypatch):
 
 
 def remove_the_join_with_torch(monkeypatch):
-    """For a control: the library takes torch to be absent. Two streams that each join torch's would be in order."""
+    """For a control: the library ignores torch. Two streams that both synchronize with torch's would not race."""
     monkeypatch.setattr("ovrtx_device._core.torch_order.current_handle", lambda ordinal: None)
 
 

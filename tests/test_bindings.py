@@ -37,7 +37,7 @@ def xforms(request, renderer, device):
         yield binding
 
 
-def test_the_same_line_fills_either_binding(xforms, renderer, device):
+def test_raw_and_buffered_bindings_are_mapped_with_the_same_call(xforms, renderer, device):
     for frame in range(2, 6):
         with map_attribute_for_warp_writes(xforms, device, wp.mat44d) as out:
             assert (out.device, out.shape) == (device, (3,))
@@ -45,7 +45,7 @@ def test_the_same_line_fills_either_binding(xforms, renderer, device):
         assert (xforms_in(renderer) == frame).all()
 
 
-def test_the_default_dtype(xforms, device):
+def test_the_default_dtype_is_scalars_for_a_raw_binding_and_whole_values_for_a_buffered_one(xforms, device):
     with map_attribute_for_warp_writes(xforms, device) as out:
         ours = isinstance(xforms, BufferedBinding)
         assert wp.types.types_equal(out.dtype, wp.mat44d if ours else wp.float64)
@@ -53,7 +53,7 @@ def test_the_default_dtype(xforms, device):
 
 
 @pytest.mark.parametrize("dtype", [wp.mat44f, wp.vec3d, wp.mat22d, wp.int64, np.float64])
-def test_a_wrong_dtype_is_refused_before_a_mapping_can_commit_rubbish(dtype, xforms, renderer, device):
+def test_a_wrong_dtype_is_refused_before_a_mapping_can_commit_undefined_values(dtype, xforms, renderer, device):
     with pytest.raises(TypeError, match="Expected"), map_attribute_for_warp_writes(xforms, device, dtype):
         pass
     assert (xforms_in(renderer) == 1).all()
@@ -70,14 +70,14 @@ def test_a_wrong_dtype_is_refused_before_a_mapping_can_commit_rubbish(dtype, xfo
         (lambda: wp.zeros(4, wp.mat44d), (ValueError, RuntimeError), "3 (prims|values).* found (data for )?4"),
     ],
 )
-def test_bad_data_is_refused_and_loses_nothing(make, error, said, xforms, renderer, device):
+def test_bad_data_is_refused_and_leaves_the_attribute_unchanged(make, error, said, xforms, renderer, device):
     with pytest.raises(error, match=said):
         write_attribute_from_warp(xforms, make(), device)
     assert (xforms_in(renderer) == 1).all()
 
 
 @pytest.mark.parametrize("name", ["cpu", "cuda:0", 0, None, wp.mat44d])
-def test_a_device_that_is_not_resolved(name, xforms):
+def test_an_unresolved_device_is_refused(name, xforms):
     with pytest.raises(TypeError, match="resolve_device"), map_attribute_for_warp_writes(xforms, name):
         pass
     with pytest.raises(TypeError, match="resolve_device"):
@@ -87,7 +87,7 @@ def test_a_device_that_is_not_resolved(name, xforms):
 
 
 @pytest.mark.parametrize("hand_off", [map_attribute_for_warp_writes, map_render_var_for_warp_reads])
-def test_something_else_as_the_first_argument(hand_off, cpu):
+def test_a_first_argument_of_the_wrong_type_is_refused(hand_off, cpu):
     with pytest.raises(TypeError, match="as the first argument, found dict"), hand_off({}, cpu):
         pass
     with pytest.raises(TypeError, match="as the first argument, found array"):
@@ -95,7 +95,7 @@ def test_something_else_as_the_first_argument(hand_off, cpu):
 
 
 @pytest.mark.torch
-def test_torch_tensors_and_their_slices(xforms, renderer, device):
+def test_a_slice_of_a_torch_tensor_can_be_written(xforms, renderer, device):
     import torch
 
     tensor = torch.arange(80, dtype=torch.float64, device=str(device)).reshape(5, 4, 4)
@@ -131,7 +131,7 @@ def test_a_raw_array_attribute_takes_a_list_and_cannot_be_mapped(renderer, devic
 
 
 @pytest.mark.parametrize("way", ["map", "flat", "list"])
-def test_a_buffered_array_attribute(way, renderer, device):
+def test_a_buffered_array_attribute_takes_a_mapping_a_flat_array_or_a_list(way, renderer, device):
     flat = wp.array(POINTS, dtype=wp.vec3f, device=device)
     with BufferedBinding(bind_points(renderer), device, sizes=np.array(SIZES)) as binding:
         if way == "map":
@@ -250,6 +250,6 @@ def test_the_dtype_follows_from_a_semantic(renderer, device):
         (lambda renderer: renderer, {"count": 3}, TypeError, "an ovrtx binding"),
     ],
 )
-def test_a_binding_that_is_described_wrongly(bind, options, error, said, cpu):
+def test_bad_arguments_to_buffered_binding_are_refused(bind, options, error, said, cpu):
     with pytest.raises(error, match=said):
         BufferedBinding(bind(make_renderer(cpu)), cpu, **options)

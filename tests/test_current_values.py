@@ -53,7 +53,7 @@ def stage_scene(device, is_array, stack):
 
 
 def ovrtx_scene(device, is_array, stack):
-    """A BufferedBinding and its raw binding take turns. ovrtx cannot be read, so the scene begins with a write."""
+    """A BufferedBinding and its raw binding write one attribute. ovrtx cannot be read, so this starts with a write."""
     renderer = make_renderer(device)
     stack.callback(renderer.destroy)
     raw = (renderer.bind_array_attribute if is_array else renderer.bind_attribute)(PATHS, "heat", dtype="float32")
@@ -107,7 +107,7 @@ def play(scene, device, is_array, slots, steps):
             for array in data if parts else [data]:
                 array.fill_(-1.0)
             if streams:
-                wp.synchronize_stream(device.stream)  # before the arrays go
+                wp.synchronize_stream(device.stream)  # before the arrays are freed
         elif action == "set" and scene.set:
             chosen = sorted({paths[one % 3], paths[other % 3]})
             rows = [[number + 0.5] * (size if is_array else 1) for size in new_sizes[: len(chosen)]]
@@ -151,7 +151,7 @@ def test_no_sequence_has_a_race(make, is_array, slots, steps):
         play(make(gpus.devices[1], is_array, stack), gpus.devices[1], is_array, slots, steps)
 
 
-def test_a_first_raw_block_that_raises_keeps_nothing_and_the_copy_dies_with_its_binding(device):
+def test_a_failed_first_raw_block_caches_no_values_and_the_cache_is_freed_with_its_binding(device):
     renderer = make_renderer(device)
     raw = bind_xforms(renderer)
     with pytest.raises(ZeroDivisionError), map_attribute_for_warp_writes(raw, device):
@@ -209,18 +209,18 @@ def test_a_buffer_is_not_freed_while_another_bindings_block_copies_from_it(then,
             buffer = weakref.ref(out)
         del out
 
-        def let_go(when):
+        def close_or_drop(when):
             if goes == f"closed {when}":
                 first[0].close()
             if goes.endswith(when):
                 first.clear()
                 gc.collect()
 
-        let_go("before")
+        close_or_drop("before")
         gpu.set_stream(simulated.non_blocking_stream(gpu), sync=False)
         with map_attribute_for_warp_writes(second, gpu):
             pass
-        let_go("after")
+        close_or_drop("after")
         gc.collect()  # the simulation reports a buffer that is freed while it is being read
         wp.synchronize_device(gpu)
         run_postponed_clean_ups(adapt(gpu))
@@ -269,7 +269,7 @@ def test_a_prim_with_no_value_starts_at_zero_or_with_the_identity(writer, device
 @pytest.mark.parametrize(
     ("attribute", "dtype", "sizes"), [("size", wp.float64, None), ("count", int, None), ("heat", float, [2, 2])]
 )
-def test_a_clone_of_the_open_frame_must_be_filled_whole_since_it_cannot_be_read(
+def test_an_uncommitted_clone_must_be_written_in_full_since_it_cannot_be_read(
     attribute, dtype, sizes, stage, writer, device
 ):
     stage.clone("/e0", ["/e1", "/e2"], writer.ordinal)

@@ -12,11 +12,11 @@ def spec(device):
 
 
 @pytest.mark.parametrize("typed", ["cuda:1", " CUDA:1 ", "cuda: 1", "1", 1, np.int64(1), "cuda:01"])
-def test_the_ways_people_type_a_gpu(typed, simulated):
+def test_each_spelling_of_a_gpu_index_resolves(typed, simulated):
     assert resolve_device(typed) is simulated.devices[1]
 
 
-def test_a_uuid_whole_in_capitals_or_begun(simulated):
+def test_a_uuid_resolves_in_either_case_and_without_its_gpu_prefix(simulated):
     second = simulated.devices[1]
     for typed in (second.uuid, second.uuid.upper(), second.uuid[4:], second):
         assert resolve_device(typed) is second
@@ -25,7 +25,7 @@ def test_a_uuid_whole_in_capitals_or_begun(simulated):
 
 
 @pytest.mark.torch
-def test_torch_devices(simulated):
+def test_torch_devices_resolve(simulated):
     import torch
 
     assert resolve_device(torch.device("cuda", 1)) is simulated.devices[1]
@@ -35,14 +35,14 @@ def test_torch_devices(simulated):
 
 
 @pytest.mark.parametrize("typed", ["cuda:2", -1, "gpu", "", "cuda:x", "mps"])
-def test_a_miss_lists_what_exists_and_names_the_mask(typed, simulated, monkeypatch):
+def test_an_unknown_device_error_lists_the_devices_and_cuda_visible_devices(typed, simulated, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,6")
     with pytest.raises(ValueError, match=r"Warp has: cpu, cuda:0 .*cuda:1 .*CUDA_VISIBLE_DEVICES='5,6'"):
         resolve_device(typed)
 
 
 @pytest.mark.parametrize("typed", [None, True, 1.0, ["cuda:0"]])
-def test_what_is_no_device_is_refused(typed):
+def test_a_value_of_the_wrong_type_is_refused(typed):
     with pytest.raises(TypeError, match="Expected"):
         resolve_device(typed)
 
@@ -51,7 +51,7 @@ def test_what_is_no_device_is_refused(typed):
     ("driver", "said"),
     [(None, "No working NVIDIA driver"), ((12, 4), "needs a CUDA 13 driver"), ((13, 0), "shows this process no GPU")],
 )
-def test_it_says_why_there_is_no_cuda(driver, said, mocker):
+def test_the_error_says_why_cuda_is_unavailable(driver, said, mocker):
     mocker.patch("warp.get_cuda_devices", return_value=[])
     mocker.patch("warp.get_cuda_driver_version", return_value=driver)
     mocker.patch("warp.get_cuda_toolkit_version", return_value=(13, 0))
@@ -59,7 +59,7 @@ def test_it_says_why_there_is_no_cuda(driver, said, mocker):
         resolve_device("cuda:99")
 
 
-def test_the_stream_is_read_now_and_the_default_one_is_1(simulated, cpu):
+def test_stream_handle_follows_the_current_stream_and_is_1_for_the_default_stream(simulated, cpu):
     gpu = simulated.devices[1]
     assert stream_handle(gpu) == gpu.stream.cuda_stream > 1
     for stream in (simulated.non_blocking_stream(gpu), simulated.default_stream(gpu), gpu.null_stream):
@@ -93,7 +93,7 @@ def test_the_cpu_pins_no_gpu_and_is_not_a_bare_cuda(simulated):
         renderer.pin_device("cuda")
 
 
-def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(simulated):
+def test_the_base_class_method_runs_after_pinning_and_not_after_a_mismatch(simulated):
     class Base:
         calls = 0
 
@@ -112,7 +112,7 @@ def test_the_next_class_runs_after_pinning_and_not_after_a_mismatch(simulated):
 
 
 @pytest.mark.parametrize("name", ["warp_device", "active_cuda_gpus", "device_ids"])
-def test_the_properties_need_a_pin(name):
+def test_the_properties_raise_until_a_device_is_pinned(name):
     renderer = WarpDeviceMixin()
     with pytest.raises(ValueError, match="no device"):
         renderer.pin_device("cuda:99")
@@ -120,6 +120,6 @@ def test_the_properties_need_a_pin(name):
         getattr(renderer, name)
 
 
-def test_a_device_where_the_spec_belongs():
+def test_create_render_data_refuses_a_device_in_place_of_a_spec():
     with pytest.raises(TypeError, match=r"a spec with a \.device"):
         WarpDeviceMixin().create_render_data("cpu")

@@ -27,7 +27,7 @@ def usual_handler():
 
 
 def interruptions(action, stride=1):
-    """Run ``action`` again and again, with Ctrl-C arriving as a later function starts each time. Yields the error."""
+    """Run ``action`` repeatedly, sending Ctrl-C at a later function call each time. Yields each error."""
     for moment in itertools.count(0, stride):
         calls = itertools.count()
 
@@ -91,7 +91,7 @@ def test_the_stage_can_be_written_after_ctrl_c_even_while_the_error_is_kept(acti
 
 
 @pytest.mark.parametrize("kind", ["attribute", "render output"])
-def test_a_raw_mapping_is_unmapped_when_ctrl_c_strikes_as_its_block_ends(kind, cpu, mocker):
+def test_a_raw_mapping_is_unmapped_when_ctrl_c_arrives_as_its_block_ends(kind, cpu, mocker):
     mapping = mocker.Mock(spec=["tensor", "unmap"], tensor=wp.zeros(2, device=cpu))
     mocker.patch("ovrtx_device._reads._select", return_value=[mapping.tensor])
     enter = map_attribute_for_warp_writes if kind == "attribute" else map_render_var_for_warp_reads
@@ -105,7 +105,7 @@ def test_a_raw_mapping_is_unmapped_when_ctrl_c_strikes_as_its_block_ends(kind, c
     assert kept.traceback
 
 
-def test_a_block_can_still_be_entered_by_hand_or_on_a_stack(cpu, mocker):
+def test_a_block_can_be_entered_manually_or_with_an_exit_stack(cpu, mocker):
     mapping = mocker.Mock(spec=["tensor", "unmap"], tensor=wp.zeros(2, device=cpu))
     binding = mocker.Mock(spec=["map"], map=lambda **_: mapping)
     by_hand = map_attribute_for_warp_writes(binding, cpu)
@@ -118,7 +118,7 @@ def test_a_block_can_still_be_entered_by_hand_or_on_a_stack(cpu, mocker):
 
 
 @pytest.mark.filterwarnings("ignore:.*keeps changing")
-def test_the_device_is_not_left_capturing(device):
+def test_ctrl_c_does_not_leave_the_device_capturing(device):
     out, values, numpy = wp.zeros(4), itertools.count(1.0), wp.array.numpy
     stream = device.stream if device.is_cuda else None
 
@@ -133,7 +133,7 @@ def test_the_device_is_not_left_capturing(device):
     assert out.numpy()[0] == next(values) - 1
 
 
-def test_held_signals_arrive_at_the_end_or_in_the_users_code():
+def test_signals_are_deferred_to_the_end_of_the_block_except_in_the_users_code():
     steps = []
     with pytest.raises(KeyboardInterrupt), HeldInterrupts():
         signal.raise_signal(signal.SIGINT)

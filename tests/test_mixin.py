@@ -1,4 +1,4 @@
-"""The mixin on renderers that a test has made by hand."""
+"""``WarpDeviceMixin`` on renderers that skip ``__init__``, have stand-in devices, or are copied."""
 
 import copy
 import pickle
@@ -13,7 +13,7 @@ from ovrtx_device import (
 )
 
 
-def test_a_renderer_made_by_new_with_a_patched_get_device(monkeypatch):
+def test_pinning_works_without_init_and_with_a_patched_get_device(monkeypatch):
     class Fake(SimpleNamespace):
         def __str__(self):
             return f"cuda:{self.ordinal}"

@@ -77,7 +77,7 @@ def test_real_memory_is_never_left_unfilled_because_of_a_mock(renderer, mocker, 
 
 @pytest.mark.parametrize("hand_off", [map_attribute_for_warp_writes, map_render_var_for_warp_reads])
 @pytest.mark.parametrize("style", ["plain", "entered afterwards", "entered beforehand", "enters as itself"])
-def test_reads_and_writes_use_the_mapping_that_the_test_looks_at(style, hand_off, mocker):
+def test_reads_and_writes_use_the_mock_mapping_that_the_test_configured(style, hand_off, mocker):
     source, from_dlpack = MagicMock(), mocker.patch("warp.from_dlpack")
     mapping = source.map.return_value
     if style == "entered beforehand":
@@ -94,7 +94,7 @@ def test_reads_and_writes_use_the_mapping_that_the_test_looks_at(style, hand_off
 
 @pytest.mark.parametrize("kind", [StageBinding, PoseBinding, BufferedBinding])
 @pytest.mark.parametrize("make", [lambda kind: MagicMock(spec=kind), lambda kind: create_autospec(kind, instance=True)])
-def test_a_mock_with_the_spec_of_our_binding_is_told_what_to_use(make, kind, renderer, cpu):
+def test_a_mock_with_the_spec_of_a_ring_binding_is_refused_with_advice(make, kind, renderer, cpu):
     with pytest.raises(TypeError, match=rf"spec of a {kind.__name__}.* no spec.*ovrtx_doubles"):
         renderer.update(make(kind))
     with pytest.raises(TypeError, match="no spec"):
@@ -110,7 +110,7 @@ def test_a_renderer_with_no_device_can_be_inspected():
 
 
 @pytest.mark.parametrize("is_pinned", [False, True])
-def test_a_patched_device_is_used_and_then_gone(is_pinned, cpu):
+def test_a_patched_device_is_used_until_the_patch_ends(is_pinned, cpu):
     renderer = Renderer()
     if is_pinned:
         renderer.pin_device(cpu)
@@ -132,7 +132,7 @@ def test_monkeypatch_leaves_a_renderer_that_can_be_copied(cpu):
     assert vars(copy.deepcopy(renderer)).keys() == {"_warp_device", "_device"}
 
 
-def test_assigning_a_real_device_cannot_move_a_renderer(simulated):
+def test_assigning_another_real_device_is_refused(simulated):
     renderer = Renderer()
     renderer.warp_device = simulated.devices[1]
     for other in (simulated.devices[0], "cuda:0"):
@@ -142,7 +142,7 @@ def test_assigning_a_real_device_cannot_move_a_renderer(simulated):
 
 
 @pytest.mark.parametrize("kept", [None, "cuda:0", "warp", pytest.param("torch", marks=pytest.mark.torch)])
-def test_the_host_classs_device_is_replaced_only_if_it_is_a_name(kept, cpu):
+def test_an_existing_device_attribute_is_replaced_only_if_it_is_a_string_or_none(kept, cpu):
     renderer = Renderer()
     renderer._device = own = __import__("torch").device("cpu") if kept == "torch" else cpu if kept == "warp" else kept
     renderer.create_render_data(SimpleNamespace(device="cpu"))

@@ -1,4 +1,4 @@
-"""Each fence, on a simulated GPU and on a real one, beside a control that shows what happens without it."""
+"""Tests each fence on a simulated and a real GPU. A control test shows that the race occurs without the fence."""
 
 import contextlib
 import functools
@@ -159,15 +159,15 @@ def test_a_late_producer_is_waited_for(world, hand_over, buffered, stream):
 
 
 @pytest.mark.parametrize("hand_over", [mapped_with_no_fence, written_with_no_fence])
-def test_control_a_late_producer_with_no_fence(world, hand_over):
+def test_control_a_late_producer_races_without_a_fence(world, hand_over):
     assert world.goes_stale(lambda: stale_writes(world, hand_over, non_blocking_stream))
 
 
-def test_control_the_default_streams_own_handle_is_no_fence(world):
+def test_control_passing_0_for_the_default_stream_races(world):
     assert world.goes_stale(lambda: stale_writes(world, written_with_the_raw_handle, world.default_stream))
 
 
-def test_control_a_switch_with_only_the_last_stream_fenced(world, monkeypatch):
+def test_control_switching_streams_races_if_only_the_last_is_fenced(world, monkeypatch):
     remove_the_fence_between_streams(monkeypatch)
     assert world.goes_stale(lambda: stale_writes(world, switched_to_another_stream, non_blocking_stream))
 
@@ -221,7 +221,7 @@ class SlowConsumer:
         done = self.stream.record_event()
 
         class Operation:
-            def wait(_):  # like ovrtx's: the copy may still be running, but the producer's stream is behind it
+            def wait(_):  # like ovrtx's: the copy may still be running, but the producer's stream waits for it
                 self.waits.append(index)
                 producer.wait_event(done)
 
@@ -267,14 +267,14 @@ def fill_again_after_a_failed_fill(world):
         return consumer.values() != [1]
 
 
-def test_a_failed_fill_is_over_before_its_slot_is_filled_again(world, monkeypatch):
+def test_a_failed_fill_finishes_before_its_slot_is_filled_again(world, monkeypatch):
     assert not fill_again_after_a_failed_fill(world)
     remove_the_fence_between_streams(monkeypatch)
     assert world.goes_stale(lambda: fill_again_after_a_failed_fill(world))
 
 
-def give_to_the_next_customer(adapter, block, address, size):
-    """A free whose memory is used again at once, as a pool's may be. A race is raised when the simulation ends."""
+def overwrite_freed_memory(adapter, block, address, size):
+    """A deleter that reuses the memory at once, as a memory pool may. A race is raised when the simulation ends."""
     with contextlib.suppress(SimulationError):
         if not adapter.is_released:
             fill(block, -1)
@@ -290,10 +290,10 @@ def dropped_after_the_write(world, buffered):
         wp.synchronize_device(device)
         for frame, block in enumerate(blocks, 1):
             with on(producer):
-                reuse = functools.partial(give_to_the_next_customer, adapt(device), block)
+                reuse = functools.partial(overwrite_freed_memory, adapt(device), block)
                 data = wp.array(ptr=block.ptr, dtype=wp.mat44d, shape=3, device=device, deleter=reuse)
                 fill(data, frame)
-                wp.synchronize_stream(producer)  # or this fill may land after the next customer's, and hide it
+                wp.synchronize_stream(producer)  # or this fill may land after the deleter's, and hide it
                 write_attribute_from_warp(binding, data, device)
             alive.append(weakref.ref(data))
             del data
@@ -350,7 +350,7 @@ def test_a_read_comes_after_its_render_and_before_the_next(world, slow, host_wai
 
 
 @pytest.mark.parametrize("slow", ["render", "read"])
-def test_control_a_read_with_one_fence_missing(world, slow):
+def test_control_a_read_races_if_either_fence_is_missing(world, slow):
     @contextlib.contextmanager
     def read(var, device):
         stream = device.stream.cuda_stream

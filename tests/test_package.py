@@ -1,4 +1,4 @@
-"""What importing costs, which way imports point, and what is public."""
+"""Checks the side effects of importing the package, the layering of its imports, and its public API."""
 
 import ast
 import dataclasses
@@ -42,7 +42,7 @@ LAYERS = [
 
 
 @pytest.mark.parametrize("module", PUBLIC)
-def test_importing_starts_nothing(module):
+def test_importing_does_not_initialize_warp_or_load_optional_libraries(module):
     script = f"""
 import os, sys, warp
 before = dict(os.environ)
@@ -76,7 +76,7 @@ def imports(without=None):
             yield path.relative_to(PACKAGE).parts[0].removesuffix(".py"), target, name
 
 
-def test_imports_point_down_and_features_stand_alone():
+def test_no_layer_imports_a_higher_one_and_features_are_independent():
     height = {part: index for index, layer in enumerate(LAYERS) for part in layer}
     assert {path.stem for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()} == {
         *height
@@ -86,7 +86,7 @@ def test_imports_point_down_and_features_stand_alone():
     assert [edge for edge in edges if height[edge[1]] > height[edge[0]] or set(edge) <= FEATURES] == [("oom", "gpus")]
 
 
-def test_no_modules_import_each_other_in_a_circle():
+def test_there_are_no_import_cycles():
     """Imports inside functions count too."""
     paths = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
     needs = {
@@ -94,7 +94,7 @@ def test_no_modules_import_each_other_in_a_circle():
         for module, path in paths.items()
     }
     assert "ovrtx_device._core.ring" in needs["ovrtx_device._buffers"]
-    graphlib.TopologicalSorter(needs).prepare()  # its CycleError names the circle
+    graphlib.TopologicalSorter(needs).prepare()  # its CycleError names the cycle
 
 
 def test_the_demo_uses_the_public_api_alone():
@@ -133,7 +133,7 @@ def surface():
 
 
 def test_the_public_names_and_signatures_are_listed():
-    """A public name is for ever, so adding one takes a line in this file."""
+    """A public name cannot be withdrawn, so each new one must be added to public_api.txt on purpose."""
     assert list(surface()) == Path(__file__).with_name("public_api.txt").read_text("utf-8").splitlines()
 
 
@@ -145,7 +145,8 @@ def test_no_public_signature_names_a_private_type():
         for function in functions:
             for annotation in typing.get_type_hints(inspect.unwrap(function)).values():
                 private |= set(our_types_in(annotation)) - public
-    assert [kind for kind in private if not getattr(kind, "_is_protocol", False)] == []  # which no user has to name
+    # Users never have to name a protocol.
+    assert [kind for kind in private if not getattr(kind, "_is_protocol", False)] == []
 
 
 def public_things():

@@ -102,7 +102,7 @@ def test_one_origin_for_each_world_is_an_expanded_view(device):
     assert out.numpy()[:, 3, 0].tolist() == [1, 1, 1, 4, 4, 4]
 
 
-def test_kernels_that_differ_only_in_strides_or_order_are_kept_apart(device):
+def test_variants_that_differ_only_in_strides_or_quaternion_order_get_different_kernels(device):
     """Warp names a kernel by a hash, which has to cover what each variant leaves out."""
     state, out = wp.array(np.arange(42.0).reshape(2, 3, 7)), wp.zeros(4, wp.mat44d)
     seen = []
@@ -113,7 +113,7 @@ def test_kernels_that_differ_only_in_strides_or_order_are_kept_apart(device):
     assert seen[0] == seen[2] != seen[1] == seen[3]
 
 
-def test_matrices_need_no_more_than_the_alignment_of_their_numbers(device):
+def test_out_needs_only_8_byte_alignment(device):
     numbers = wp.zeros((2, 17), wp.float64)
     poses_to_matrices(wp.zeros(2, wp.transform), numbers[:, 1:])
     assert numbers.numpy().tolist() == [[0, *np.eye(4).ravel()]] * 2
@@ -169,7 +169,7 @@ def test_the_simulation_sees_the_kernel_read_each_array(name):
         (lambda: {"out": wp.zeros((6, 4, 4), wp.float64).transpose((0, 2, 1))}, ValueError, "side by side"),
     ],
 )
-def test_what_does_not_fit_is_refused_before_the_launch(change, error, said, simulated, mocker):
+def test_bad_arguments_are_refused_before_the_launch(change, error, said, simulated, mocker):
     arguments = {"poses": wp.zeros((2, 3), wp.transform), "out": wp.zeros(6, wp.mat44d)} | change()
     launch = mocker.spy(wp.Launch, "launch")
     with pytest.raises(error, match=said):

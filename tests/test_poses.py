@@ -78,7 +78,7 @@ def test_an_index_out_of_range_leaves_its_matrix_and_the_next_hand_off_raises_on
     raw.write.assert_called_once()
 
 
-def test_an_index_that_goes_wrong_in_a_replay_is_reported_too(device, raw):
+def test_an_out_of_range_index_in_a_graph_replay_is_reported(device, raw):
     poses, out, indices = wp.zeros(1, wp.transform), wp.zeros(1, wp.mat44d), wp.zeros(1, int)
     poses_to_matrices(poses, out)
     adapt(device).bad_index, adapt(device).recorded_launches = None, {}  # as in a new process
@@ -101,7 +101,7 @@ def test_matrices_in_a_torch_tensor_get_a_new_version(device):
     assert out._version == 1
 
 
-def test_it_can_be_captured_before_it_has_ever_run_on_these_arrays(device):
+def test_poses_to_matrices_can_be_captured_before_it_has_run_on_these_arrays(device):
     poses, out = wp.zeros(1, wp.transformd), wp.zeros(1, wp.mat44d)
     poses_to_matrices(wp.zeros(1, wp.transform), out)
     with wp.ScopedCapture(device) as capture:
@@ -124,7 +124,7 @@ def test_a_steady_frame_prepares_no_launch_and_keeps_no_array(device, mocker):
 
 
 @pytest.mark.torch
-def test_torch_tensors(device):
+def test_torch_tensors_are_accepted(device):
     import torch
 
     state = torch.tensor([[1.0, 2, 3, 0, 0, 1, 0, 9, 9], [4, 5, 6, 0, 0, 0, 1, 9, 9]], device=str(device))
@@ -154,7 +154,7 @@ def test_torch_tensors(device):
         (lambda: {"indices": wp.zeros(1, int)}, ValueError, "indices to have 2 rows"),
     ],
 )
-def test_what_does_not_fit_is_refused(change, error, said, simulated):
+def test_bad_arguments_are_refused(change, error, said, simulated):
     with pytest.raises(error, match=said):
         poses_to_matrices(**{"poses": wp.zeros(2, wp.transform), "out": wp.zeros(2, wp.mat44d)} | change())
 
@@ -165,7 +165,7 @@ def test_a_read_only_out_is_refused():
         poses_to_matrices(np.zeros((1, 7)), out)
 
 
-def test_a_captured_launch_gives_the_graph_its_arrays(device, mocker):
+def test_a_captured_launch_references_the_callers_arrays(device, mocker):
     poses, out = wp.zeros(2, wp.transform), wp.zeros(2, wp.mat44d)
     poses_to_matrices(poses, out)
     launch = mocker.spy(wp, "launch")

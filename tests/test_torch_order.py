@@ -1,6 +1,7 @@
 """Every public call is in program order with torch on a real GPU, whichever streams the two libraries are on.
 
-Each row makes one library late. Its control is the same program with the library blind to torch, and must go wrong.
+Each case delays one library's stream. Its control is the same program with the ordering with torch disabled, and must
+give a wrong result.
 """
 
 import contextlib
@@ -199,7 +200,7 @@ def torch_fills_a_block(kind, wrap, stack, gpu):
 
     def frame(value):
         with map_attribute_for_warp_writes(binding, gpu, wp.mat44d) as out:
-            views.append(out)  # so that the control's late fill meets no freed memory
+            views.append(out)  # so that the control's late fill does not write freed memory
             late_torch()
             wp.to_torch(out).fill_(value)
         return arrived()
@@ -288,12 +289,12 @@ def arrivals(program, torchs, warps, wrap, before_frames=contextlib.nullcontext)
     ],
 )
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_each_frame_arrives(program, torchs, warps, form):
+def test_each_frame_gets_its_own_values_on_any_pair_of_streams(program, torchs, warps, form):
     assert arrivals(program, torchs, warps, wp.from_torch if form == "wp.from_torch" else lambda given: given) == [3, 4]
 
 
 @pytest.mark.parametrize("program", WITH_A_CONTROL)
-def test_control_without_the_join_a_frame_goes_wrong(program):
+def test_control_a_frame_gets_wrong_values_without_the_ordering_with_torch(program):
     assert arrivals(program, "side", "Warp's", wp.from_torch, racing_on_purpose) != [3, 4]
 
 

@@ -39,7 +39,7 @@ def test_the_block_is_ordered_with_warps_own_stream_both_ways(torchs, warps, mon
     three_writes(monkeypatch, torchs, warps)
 
 
-def test_control_without_the_fences(monkeypatch):
+def test_control_the_block_races_without_the_fences(monkeypatch):
     remove_the_fence_between_streams(monkeypatch)
     with pytest.raises(SimulationError, match="Race"):
         three_writes(monkeypatch, "non-blocking", "non-blocking")

@@ -16,7 +16,7 @@ pytestmark = [
 
 
 def last_of_two_frames(stream, shared, frame):
-    """``frame`` moves its number from one tensor to another. The first loads kernels, which can wait for the GPU."""
+    """``frame`` copies its number between two tensors. The first frame loads kernels, which can synchronize the GPU."""
     import torch
 
     gpu = wp.get_device("cuda:0")

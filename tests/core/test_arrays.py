@@ -73,7 +73,7 @@ NUMBERS = np.arange(256.0)
         (Tensor((), offset=8), None, [1]),
     ],
 )
-def test_offsets_lanes_and_strides(tensor, dtype, expected):
+def test_the_import_honours_offsets_lanes_and_strides(tensor, dtype, expected):
     array = seen(tensor, dtype)
     assert array.dtype is (dtype or wp.float64)
     assert np.array_equal(array.numpy(), expected)
@@ -127,7 +127,7 @@ class Lidar(dict):
         self.unmaps = getattr(self, "unmaps", 0) + 1
 
 
-def test_an_output_with_several_tensors(cpu):
+def test_the_tensors_of_an_output_are_selected_by_name(cpu):
     output = Lidar(Coordinates=np.ones((5, 3), np.float32), Counts=np.array([5], np.int32))
     with map_render_var_for_warp_reads(output, cpu, wp.vec3f, tensor="Coordinates") as array:
         assert (array.dtype, array.shape) == (wp.vec3f, (5,))

@@ -60,7 +60,7 @@ def test_a_proxy_around_a_device_keeps_the_fences_and_the_memory(simulated, gpu,
     assert WarpDeviceMixin().pin_device(Proxy(gpu)) is gpu
 
 
-def test_naming_a_gpu_creates_no_context_on_it(simulated):
+def test_pinning_a_gpu_creates_no_context_on_it(simulated):
     renderer = WarpDeviceMixin()
     renderer.pin_device("cuda:1")
     assert (renderer.device_ids, renderer.warp_device.has_context) == ([1], False)

@@ -1,4 +1,4 @@
-"""What stays alive while its consumer works, through Ctrl-C, close and collection."""
+"""How long written arrays and bindings stay alive, and when a collected binding waits for its writes."""
 
 import gc
 import weakref
@@ -15,7 +15,7 @@ from ovrtx_device.testing import simulated_gpus
 from tests.support import buffered, fill, frame
 
 
-def test_written_arrays_are_held_until_their_stream_has_passed_and_no_longer_than_close(gpu, raw):
+def test_written_arrays_stay_alive_until_their_work_is_done_or_the_binding_closes(gpu, raw):
     with buffered(raw, gpu) as ring:
         data = wp.zeros(3, wp.mat44d, gpu)
         write_attribute_from_warp(ring, data, gpu)

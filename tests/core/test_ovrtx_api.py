@@ -1,4 +1,4 @@
-"""What a raw ovrtx binding is given, and which releases go together."""
+"""Checks of the data that is written to a raw ovrtx binding, and of ovrtx and ovstage version compatibility."""
 
 import importlib
 import sys
@@ -45,7 +45,7 @@ def test_a_binding_with_lanes_and_no_shape_can_be_mapped_but_not_written(typed, 
         assert out is data
 
 
-def test_flat_matrices_reach_a_matrix_binding_square(typed, cpu):
+def test_flat_matrices_are_reshaped_for_a_matrix_binding(typed, cpu):
     binding = typed(64, 16, semantic=1)
     write_attribute_from_warp(binding, np.arange(32.0).reshape(2, 16), cpu)
     assert np.array_equal(binding.write.call_args.args[0].numpy(), np.arange(32.0).reshape(2, 4, 4))
@@ -127,7 +127,7 @@ def test_the_renderer_is_configured_for_one_gpu(simulated, installed, cpu):
     ],
 )
 @pytest.mark.ovstage
-def test_releases_that_do_not_go_together_warn_wherever_the_two_are_joined(ovrtx, ovstage, said, installed, cpu):
+def test_incompatible_releases_warn_in_renderer_config_and_stage_writer(ovrtx, ovstage, said, installed, cpu):
     with importlib.import_module("ovstage").Stage("test") as stage:
         installed(ovrtx, ovstage)
         for join in (lambda: renderer_config(cpu), lambda: StageWriter(stage, cpu)):
@@ -137,12 +137,12 @@ def test_releases_that_do_not_go_together_warn_wherever_the_two_are_joined(ovrtx
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize(("ovrtx", "ovstage"), [("0.5.1", "0.2.1.5"), ("0.9.0", "0.3.0"), ("unknown", "0.3.0")])
-def test_other_releases_pass(ovrtx, ovstage, installed, cpu):
+def test_compatible_or_unknown_releases_do_not_warn(ovrtx, ovstage, installed, cpu):
     installed(ovrtx, ovstage)
     assert renderer_config(cpu)["active_cuda_gpus"] is None
 
 
-def test_a_list_of_like_arrays_is_still_checked_for_each_ones_shape(typed, cpu):
+def test_the_bulk_check_of_a_list_still_checks_the_shape_of_each_array(typed, cpu):
     raw, rows = typed(32, 3, (3,), is_array=True), wp.zeros((2, 3), device=cpu)
     for odd, error in ((wp.zeros((2, 4), device=cpu), TypeError), (rows[:, :2], ValueError)):
         with pytest.raises(error, match="array 1"):

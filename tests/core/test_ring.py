@@ -1,4 +1,4 @@
-"""The ring's fences and waits, whose absence a consumer or the default stream can hide."""
+"""Tests the ring's fences and waits directly, because a consumer or the default stream can hide a missing one."""
 
 import gc
 import weakref
@@ -20,7 +20,7 @@ def test_a_buffered_write_is_fenced_on_the_stream_that_ends_its_block(simulated,
 
 
 @pytest.mark.parametrize("interrupts", [1, 2])
-def test_ctrl_c_does_not_end_the_wait_for_a_callers_array_and_a_second_does_not_free_it(interrupts, cpu, raw):
+def test_a_write_keeps_waiting_after_one_ctrl_c_and_keeps_its_array_alive_after_two(interrupts, cpu, raw):
     wait = raw.write_async.return_value.wait
     wait.side_effect = [*[KeyboardInterrupt] * interrupts, None, None]
     with buffered(raw, cpu) as ring:
@@ -60,12 +60,12 @@ def test_running_out_of_memory_half_way_frees_nothing_in_use(gpu, raw, mocker):
     assert zeros.call_count == 2
 
 
-def test_a_block_outlasts_its_closed_binding(gpu, raw):
+def test_closing_a_binding_inside_its_block_waits_for_the_fill_and_publishes_nothing(gpu, raw):
     ring = buffered(raw, gpu)
     with pytest.raises(RuntimeError, match="closed"), map_attribute_for_warp_writes(ring, gpu) as out:
         ring.close()
         fill(out, 1)
     assert gpu.stream.is_complete and not raw.mock_calls
     fill(out, 2)
-    assert not gpu.stream.is_complete  # the control: unwaited work shows
+    assert not gpu.stream.is_complete  # the control: work that nothing waited for is still pending
     wp.synchronize_stream(gpu.stream)

@@ -104,7 +104,7 @@ def test_a_dtype_that_ovrtx_would_not_give_is_refused_before_the_map(declared, d
     binding.map.assert_not_called()
 
 
-def test_a_magic_mock_device():
+def test_a_magic_mock_device_supplies_the_stream_handle():
     binding, device = MagicMock(), MagicMock(spec=wp.Device)
     device.stream.cuda_stream = 17
     write_attribute_from_warp(binding, points(), device)
@@ -139,7 +139,7 @@ def test_the_cpu_sends_no_id_and_no_stream(cpu, imported):
     ("platform", "forced", "on_host"),
     [("linux", None, True), ("win32", None, False), ("linux", False, False), ("win32", True, True)],
 )
-def test_a_read_waits_one_way_and_fences_the_release(
+def test_a_read_waits_on_either_the_host_or_the_stream_and_fences_the_unmap(
     platform, forced, on_host, fails, handle, sent, imported, monkeypatch
 ):
     var = RenderVar()
@@ -154,7 +154,7 @@ def test_a_read_waits_one_way_and_fences_the_release(
     assert var.log == [*ordered, imported, ("unmap", sent)]
 
 
-def test_a_mapping_that_is_only_a_context_manager(imported):
+def test_a_mapping_without_unmap_is_released_by_its_exit(imported):
     var = MagicMock()
     entered = var.map.return_value.__enter__.return_value = MagicMock(spec=["wait", "wait_on"])
     with map_render_var_for_warp_reads(var, gpu(), host_wait=True):
@@ -163,7 +163,7 @@ def test_a_mapping_that_is_only_a_context_manager(imported):
     var.map.return_value.__exit__.assert_called_once()
 
 
-def test_the_streamed_unmap_comes_before_the_plain_exit(imported):
+def test_unmap_is_called_with_the_stream_before_the_mappings_exit(imported):
     var = MagicMock()
     with map_render_var_for_warp_reads(var, gpu(17), host_wait=False):
         pass

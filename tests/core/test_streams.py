@@ -1,4 +1,4 @@
-"""The default stream, captures and device checks, at every entry."""
+"""How every entry point handles the default stream, graph captures and wrong devices."""
 
 import contextlib
 from types import SimpleNamespace
@@ -55,7 +55,7 @@ def test_the_default_stream_is_passed_on_with_its_own_gpu_current(simulated, gpu
     tensor.__dlpack__.assert_called_once_with(stream=1)
 
 
-def test_leaving_the_default_stream_joins_that_of_the_right_gpu(simulated, gpu, raw):
+def test_switching_from_the_default_stream_waits_for_the_default_stream_of_the_right_gpu(simulated, gpu, raw):
     other = gpu.stream
     gpu.set_stream(simulated.default_stream(gpu), sync=False)
     with buffered(raw, gpu) as ring:
@@ -65,7 +65,7 @@ def test_leaving_the_default_stream_joins_that_of_the_right_gpu(simulated, gpu, 
     assert raw.write_async.call_args.kwargs["cuda_stream"] == other.cuda_stream
 
 
-def test_each_entry_refuses_a_capture(device, raw):
+def test_each_entry_point_raises_during_a_capture(device, raw):
     data, ring = wp.zeros(3, wp.mat44d), buffered(raw, device)
     calls = [lambda: buffered(raw, device), lambda: CapturedFill(nothing, device)(data)]
     with wp.ScopedCapture(device):

@@ -132,7 +132,7 @@ def test_sizes_are_copied_and_a_set_of_them_is_refused(scene, device):
 
 
 def test_buffers_grow_rarely_and_never_while_they_are_in_use(simulated, gpu, raw, mocker):
-    """The simulation reports a buffer that is freed under its fill."""
+    """The simulation reports a buffer that is freed while it is being filled."""
     with BufferedBinding(raw, gpu, sizes=[1], dtype=wp.mat44d, slots=1) as binding:
         zeros = mocker.patch.object(wp, "zeros", wraps=wp.zeros)
         for size in range(1, 200):
@@ -143,7 +143,7 @@ def test_buffers_grow_rarely_and_never_while_they_are_in_use(simulated, gpu, raw
     assert 5 < zeros.call_count < 16
 
 
-def test_no_slots_allocate_nothing_and_still_publish(scene, device, mocker):
+def test_a_binding_with_0_slots_allocates_nothing_and_still_publishes(scene, device, mocker):
     data, zeros = ramp(6), mocker.spy(wp, "zeros")
     with scene.bind([1, 2, 3], slots=0) as binding:
         zeros.assert_not_called()
@@ -218,7 +218,7 @@ def test_each_frame_records_its_event_again(gpu, doubles):
     assert len({call.arguments["cuda_event"] for call in doubles.calls("Stage.write_attribute")}) == 1
 
 
-def test_a_buffer_that_is_outgrown_outlives_its_consumer(gpu):
+def test_a_buffer_that_a_larger_one_replaces_stays_alive_until_it_has_been_read(gpu):
     consumer = SlowConsumer(gpu, 2)
     raw = SimpleNamespace(write_async=lambda rows, **options: consumer.write_async(rows[0][:3], **options))
     with BufferedBinding(raw, gpu, sizes=[3], dtype=wp.mat44d, slots=1) as binding:
@@ -254,7 +254,7 @@ def test_a_resize_is_refused_during_a_capture_and_retires_the_arrays_of_the_old_
 def test_a_source_that_the_next_one_replaces_lives_until_its_copy_is_done(gpu, raw):
     with buffered(raw, gpu, slots=1) as binding:
         frame(binding, gpu)
-        for _ in range(2):  # the simulation reports a source that is freed under its copy
+        for _ in range(2):  # the simulation reports a source that is freed while it is being copied
             write_attribute_from_warp(binding, wp.zeros(3, wp.mat44d, gpu), gpu, wait=False)
     assert raw.write_async.call_count == 3
 

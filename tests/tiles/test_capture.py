@@ -6,7 +6,7 @@ from ovrtx_device import split_tiles
 from ovrtx_device._core.warp_internals import owner_of
 
 
-def test_a_captured_split_gives_the_graph_its_arrays(device, mocker):
+def test_a_captured_split_references_the_callers_arrays(device, mocker):
     tiled, out = wp.ones((2, 2, 4), wp.uint8), wp.zeros((1, 2, 2, 4), wp.uint8)
     split_tiles(tiled, out)
     launch = mocker.spy(wp, "launch")

@@ -57,7 +57,7 @@ def require_same_floats(found, expected):
     source=layouts(3),
     target=layouts(4),
 )
-def test_it_equals_numpy_and_writes_nothing_else(
+def test_a_conversion_matches_numpy_and_writes_nothing_outside_out(
     device, read, channels, written, kept, data, cameras, size, channels_first, source, target
 ):
     numbers = st.none() | NUMBERS | st.lists(NUMBERS, min_size=kept, max_size=kept)
@@ -108,7 +108,7 @@ def test_background_is_not_scaled_and_covers_what_overflows_float16(device):
     assert np.isnan(out.numpy().ravel()).tolist() == [False, True, True, True]
 
 
-def test_new_numbers_are_used_even_if_they_were_changed_in_place(device):
+def test_a_scale_that_was_changed_in_place_takes_effect(device):
     tiled, out, scale = wp.ones((1, 4, 2), float), wp.zeros((1, 1, 4, 2), float), np.zeros(2)
     for scale[:] in ([1, 2], [3, 4], [0.0, 0.0], [-0.0, 0.0]):
         split_tiles(tiled, out, scale=scale)
@@ -116,7 +116,7 @@ def test_new_numbers_are_used_even_if_they_were_changed_in_place(device):
 
 
 @pytest.mark.parametrize("scale", [(1, 2, 3), np.array([1, 2, 3]).reshape(1, 3, 1, 1), wp.vec3(1, 2, 3), range(1, 4)])
-def test_numbers_are_taken_in_the_forms_that_people_have(scale, cpu):
+def test_scale_accepts_tuples_arrays_vectors_and_ranges(scale, cpu):
     out = np.zeros((1, 3, 1, 1), np.float32)
     split_tiles(np.ones((1, 1, 4), np.uint8), out, channels_first=True, scale=scale, offset=np.float16(1))
     assert out.ravel().tolist() == [2, 3, 4]
@@ -169,7 +169,7 @@ def test_nothing_is_launched_for_bad_options(dtype, options, error, said, cpu, m
 @pytest.mark.parametrize("channels_first", [True, False])
 @pytest.mark.parametrize(("source_shift", "target_shift"), [(0, 0), (4, 0), (0, 1)])
 def test_wide_accesses_are_made_only_where_they_are_aligned(source_shift, target_shift, channels_first, cpu, mocker):
-    """A CPU would not mind, but on a GPU a misaligned access ends the process's use of it."""
+    """A CPU tolerates a misaligned access, but on a GPU it makes the process's CUDA context unusable."""
     adapt(cpu).recorded_launches.clear()
     record, rng = mocker.spy(wp, "launch"), np.random.default_rng(0)
     *_source, tiled = window(rng, (13, 4, 4), np.uint8, cpu, source_shift, (0, 0, 0))

@@ -19,7 +19,7 @@ COLOUR = conversions.Conversion(wp.uint8, wp.float32)
 
 
 class Sparse:
-    """An array with one long stride, and a page around each place where it could be written, rightly or wrapped."""
+    """An array with one long stride, and a page at each address that the true or the overflowed stride reaches."""
 
     def __init__(self, values, axis, stride, device):
         near = np.moveaxis(values, axis, 0)
@@ -84,7 +84,7 @@ def pixels(*shape):
         (4, 4, 3, np.float32, {"scale": 2, "channels_first": True}, lambda: conversions.by_group(COLOUR, 4, 3, True)),
     ],
 )
-def test_every_kernel_fills_one_step_of_a_rollout(
+def test_every_kernel_handles_a_camera_stride_around_or_over_2_gib(
     device, width, channels, kept, dtype, options, kernel, stride, mocker
 ):
     launch = mocker.spy(wp.Launch, "launch")
@@ -124,7 +124,7 @@ def test_a_row_of_more_values_than_warp_can_count_gets_a_thread_for_each_pixel(d
         ((128 * 256, 128 * 256, 4), (128 * 128, 3, 256, 256), "float16", {"scale": 1, "channels_first": True}),
     ],
 )
-def test_more_than_2_to_the_31_values(tiled_shape, out_shape, dtype, options):
+def test_an_image_of_about_2_to_the_31_values_or_more_is_split(tiled_shape, out_shape, dtype, options):
     import torch
 
     tiled = torch.randint(1, 256, tiled_shape, dtype=torch.uint8, device="cuda:0")

@@ -14,7 +14,7 @@ RESIZED = [(read, written) for read in INTEGERS for written in INTEGERS if read.
 
 
 def tiles_of(image, width):
-    """Of four cameras that are 2 high."""
+    """Split ``image`` with NumPy into the tiles of four cameras, each 2 pixels high."""
     return image.reshape(2, 2, 2, width, -1).transpose(0, 2, 1, 3, 4).reshape(4, 2, width, -1)
 
 
@@ -42,7 +42,7 @@ def test_large_ids_reach_int64_in_every_layout(width, channels, channels_first, 
     assert np.array_equal(out.numpy(), expected)
 
 
-def test_ids_are_not_sent_towards_floats_without_a_word(cpu):
+def test_32_bit_ids_are_not_silently_converted_to_floats(cpu):
     with pytest.raises(TypeError, match=r"such as int64.* rounds large integers"):
         split_tiles(wp.zeros((2, 2), wp.uint32, cpu), wp.zeros((4, 1, 1), wp.float32, cpu))
 
@@ -77,6 +77,6 @@ def test_bfloat16_is_copied_and_widened_and_other_types_are_named(device):
 
 
 @pytest.mark.parametrize("conversion", [Conversion(wp.uint32, wp.int64), Conversion(wp.uint8, wp.bfloat16, True)])
-def test_their_kernels_compile_for_cuda(conversion, tmp_path):
+def test_the_int64_and_bfloat16_kernels_compile_for_cuda(conversion, tmp_path):
     for kernel in (conversions.by_group(conversion, 4, 3, True), conversions.by_value(conversion, 4, 1, 1)):
         assert ".entry " in require_compiles_for_cuda(kernel.module, tmp_path)

@@ -56,7 +56,7 @@ def layouts(axes):
     source=layouts(3),
     target=layouts(4),
 )
-def test_it_equals_numpy_and_writes_nothing_else(
+def test_a_split_matches_numpy_and_writes_nothing_outside_out(
     device, cameras, columns, height, width, channels, scalars, source, target
 ):
     rng, across = np.random.default_rng(0), columns or math.ceil(math.sqrt(cameras))
@@ -88,7 +88,7 @@ def test_the_widest_access_that_fits_is_taken(width, kept, kernel, device, mocke
     assert np.array_equal(out.numpy(), by_numpy(image, out.shape, 2))
 
 
-def test_vector_dtypes_and_left_out_channels(device):
+def test_channels_may_be_a_vector_dtype_or_have_no_axis(device):
     image = np.arange(64, dtype=np.uint8).reshape(4, 4, 4)
     rgb, depth = wp.zeros((4, 2, 2), wp.vec3ub), wp.zeros((4, 2, 2), float)
     split_tiles(wp.array(image, dtype=wp.vec4ub), rgb)
@@ -99,7 +99,7 @@ def test_vector_dtypes_and_left_out_channels(device):
 
 
 @pytest.mark.torch
-def test_into_the_rgb_view_of_a_torch_tensor(device):
+def test_a_split_into_the_rgb_view_of_a_torch_tensor_leaves_alpha_unchanged(device):
     import torch
 
     image = np.arange(64, dtype=np.uint8).reshape(4, 4, 4)
@@ -141,7 +141,7 @@ def test_a_repeated_split_sees_new_pixels_and_keeps_no_array_alive(device):
     assert alive() is None
 
 
-def test_shared_memory_is_refused_and_no_cameras_is_nothing(cpu):
+def test_overlapping_memory_is_refused_and_zero_cameras_is_a_no_op(cpu):
     tiled = wp.zeros((8, 8, 4), wp.uint8, cpu)
     with pytest.raises(ValueError, match="share memory"):
         split_tiles(tiled, tiled.reshape((4, 4, 4, 4)))
@@ -152,7 +152,7 @@ def test_shared_memory_is_refused_and_no_cameras_is_nothing(cpu):
     assert split_tiles(tiled, wp.zeros((0, 4, 4, 4), wp.uint8, cpu)) is None
 
 
-def test_it_runs_where_the_arrays_are_and_refuses_two_devices():
+def test_a_split_runs_on_the_device_of_its_arrays_and_refuses_two_devices():
     with simulated_gpus(2):
         tiled, out = wp.ones((8, 8, 4), wp.uint8, "cuda:1"), wp.zeros((4, 4, 4, 4), wp.uint8, "cuda:1")
         split_tiles(tiled, out)
@@ -181,8 +181,8 @@ def test_an_address_that_is_less_aligned_gets_a_plan_of_its_own(device, mocker):
     assert [call.args[0].kernel for call in launch.call_args_list] == [kernels.COPY_ROWS[16], kernels.COPY_ROWS[4]]
 
 
-def test_a_split_that_overtakes_another_does_not_move_its_launch(cpu, monkeypatch):
-    """What a second thread could do between the aiming of a launch and the launch."""
+def test_a_concurrent_split_does_not_change_the_addresses_of_another_splits_launch(cpu, monkeypatch):
+    """Imitates a second thread that splits after the first has set its launch's addresses and before it launches."""
     one, two = (np.full((2, 2), shade, np.uint8) for shade in (1, 2))
     outs = [np.zeros((1, 2, 2), np.uint8) for _ in range(2)]
     split_tiles(one, np.zeros_like(outs[0]), columns=1)
@@ -197,7 +197,7 @@ def test_a_split_that_overtakes_another_does_not_move_its_launch(cpu, monkeypatc
     assert [set(out.ravel()) for out in outs] == [{1}, {2}]
 
 
-def test_plans_do_not_pile_up(cpu):
+def test_the_cache_of_plans_is_bounded(cpu):
     for width in range(1, 300):
         split_tiles(np.zeros((1, width), np.uint8), np.zeros((1, 1, width), np.uint8))
     assert len(adapt(cpu).recorded_launches) <= 256

@@ -1,4 +1,4 @@
-"""A torch tensor as out: when it may skip DLPack, and what autograd learns of the write."""
+"""A torch tensor as out: when it may skip DLPack, and how autograd detects the write."""
 
 import pytest
 import warp as wp
