@@ -1,4 +1,4 @@
-"""The USD of a render product that ovrtx draws on the right GPU, and draws right."""
+"""Writes the USDA text of a tiled RenderProduct that is pinned to one GPU."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def render_product_usda(
     size: tuple[int, int],
     outputs: Iterable[str] = ("LdrColor",),
 ) -> str:
-    """USDA text to append to a scene: the RenderProduct ``/name``, pinned to ``device``, with a tile for each camera.
+    """Return USDA text to append to a scene: the RenderProduct ``/name`` on ``device``, with a tile for each camera.
 
     The tiles lie on the grid that ``split_tiles`` expects, and each output is the RenderVar ``/name/output``. The text
     also has the settings that keep ovrtx before 0.7 from freezing the picture, and 0.7 from mixing up the tiles. The

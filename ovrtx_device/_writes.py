@@ -32,7 +32,8 @@ def map_attribute_for_warp_writes(
     """Yield an attribute's current values as an array on ``device``, and publish the array when the block ends.
 
     Change as much of it as you like, and do not use it after the block. A block that raises changes nothing. An ovrtx
-    binding cannot be read, so until something has been published through it, write every element.
+    binding cannot be read, so its block starts with what this library last published through that binding. Write every
+    element the first time, and after anything else has changed the attribute.
 
     ovrtx or ovstage waits for the stream that is current at the end of the block, and for the one that was current at
     its start. At both points, Warp's current stream and torch's also wait for each other. Work on any other stream must

@@ -35,6 +35,8 @@ class DeviceAdapter:
         self._is_only_gpu = is_warp_device(device) and wp.get_cuda_device_count() == 1
         self.is_released = False
         """Whether the device no longer exists, in which case there is no work to wait for."""
+        self.may_stall_instances = False
+        """Whether the last ``renderer_config`` chose a default with which ovrtx can stop moving instances."""
         self.array_templates: dict[object, wp.array] = {}
         self.recorded_launches: dict[object, Any] = {}
         self.torch_streams: dict[int, wp.Stream] = {}

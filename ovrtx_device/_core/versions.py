@@ -1,11 +1,9 @@
-"""Which ovstage goes with which ovrtx. ovrtx declares no dependency, and before 0.6 it does not check."""
+"""Matches ovrtx releases with ovstage releases. ovrtx declares no dependency, and before 0.6 it does not check."""
 
 from __future__ import annotations
 
 import re
 import sys
-
-from ovrtx_device._core.errors import warn_caller
 
 _OVSTAGE_FOR_OVRTX = {(0, 4): (0, 1), (0, 5): (0, 2), (0, 6): (0, 3), (0, 7): (0, 4)}
 _LEAST_PATCH = {(0, 4): 1, (0, 5): 1}  # 0.4.0 is unsupported, and 0.5.0 can render grey
@@ -40,13 +38,14 @@ def describe_mismatch(ovrtx_version: str | None, ovstage_version: str | None) ->
     return f"ovrtx {ovrtx_version} goes with ovstage {partner[0]}.{partner[1]}, and {ovstage_version} is installed."
 
 
-def warn_about_imported_versions() -> None:
-    """Warn if this process has imported an ovrtx and an ovstage that do not work together."""
+def imported_versions_problem(*, on_gpu: bool) -> str | None:
+    """Why the ovrtx and the ovstage that this process has imported would draw wrong frames, and how to fix it."""
     modules = [getattr(sys.modules.get(name), "__dict__", {}) for name in ("ovrtx", "ovstage")]
-    if not all(module.get("__file__") for module in modules):  # a stand-in has no native library to disagree with
-        return
+    if not all(module.get("__file__") for module in modules):  # a test double has no native library
+        return None
     ovrtx, ovstage = (module.get("__version__") for module in modules)
     if mismatch := describe_mismatch(ovrtx, ovstage):
-        warn_caller(f"{mismatch} Install '{ovstage_requirement(ovrtx)}', or the ovrtx that goes with this ovstage.")
-    elif release_of(ovrtx) == (0, 5, 0):
-        warn_caller("ovrtx 0.5.0 can render plain grey once a stage is written from a GPU. Install 0.5.1 or later.")
+        return f"{mismatch} Install '{ovstage_requirement(ovrtx)}', or the ovrtx that goes with this ovstage."
+    if on_gpu and release_of(ovrtx) == (0, 5, 0):
+        return "ovrtx 0.5.0 can render plain grey once a stage is written from a GPU. Install 0.5.1 or later."
+    return None

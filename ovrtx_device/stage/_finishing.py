@@ -7,7 +7,7 @@ import numpy as np
 from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device.stage._attributes import USUAL_TYPES, XFORM
 from ovrtx_device.stage._frames import Frames
-from ovrtx_device.stage._geometry import prepare_moved_geometry, require_fitting_lengths
+from ovrtx_device.stage._geometry import prepare_moved_geometry, require_fitting_lengths, require_movable_instances
 from ovrtx_device.stage._host_writes import write_host_values
 from ovrtx_device.stage._prims import Prims, has_opened_usd
 from ovrtx_device.stage._render_settings import settle_render_settings
@@ -23,6 +23,7 @@ def finish_frame(frames: Frames, *, is_commit: bool) -> None:
         if not is_commit and not frames.has_unsealed_changes():
             return  # a write now would begin a frame, and ovrtx does not step while one is unsealed
         frames.require_open_ordinal()
+        require_movable_instances(frames)
         if must_check:
             require_fitting_lengths(frames)
         prepare_moved_geometry(frames)

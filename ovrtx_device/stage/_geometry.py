@@ -5,6 +5,7 @@ This does no work until an array's length or the scene changes.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,19 @@ def require_fitting_lengths(frames: Frames) -> None:
         _require_enough_points(frames, shapes.unchecked & shapes.kinds[kind], topology)
     _require_equal_lengths(frames, shapes.unchecked & shapes.kinds[_INSTANCER])
     shapes.unchecked = set()
+
+
+def require_movable_instances(frames: Frames) -> None:
+    """Raise if a PointInstancer was written, and the renderer was configured so that it may not draw the change."""
+    if frames.adapter.may_stall_instances and sys.modules.get("ovrtx"):
+        shapes = frames.shared.shapes
+        _find_kinds(frames, shapes.unchecked)
+        if instancers := shapes.unchecked & shapes.kinds[_INSTANCER]:
+            raise RuntimeError(
+                f"Before 0.7, ovrtx can stop moving the instances of {min(instancers)!r} while it reads transforms on "
+                "the GPU. Make the renderer with renderer_config(device, read_gpu_transforms=False), or use ovrtx 0.7. "
+                "If these instances never move, pass read_gpu_transforms=True."
+            )
 
 
 def prepare_moved_geometry(frames: Frames) -> None:

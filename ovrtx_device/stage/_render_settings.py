@@ -1,4 +1,4 @@
-"""Giving a scene the settings without which ovrtx draws wrong frames. An authored value is never changed."""
+"""Adds to a scene the render settings that ovrtx needs to draw right frames. An authored value is never changed."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def settle_render_settings(frames: Frames) -> None:
 
 
 def _turn_off_gpu_camera_reads(frames: Frames) -> None:
-    """ovrtx reads this setting when it first takes in the scene, which is after the frame that loads it."""
+    """Add the setting in the frame that loads the scene, because ovrtx reads it only when it first draws the scene."""
     stage = frames.stage
     if (name := read_by_path(stage, [STAGE_INFO], _ACTIVE_SETTINGS).get(STAGE_INFO)) is None:
         return  # no scene has been loaded

@@ -15,7 +15,7 @@ from ovrtx_device._core.interrupts import HeldInterrupts
 from ovrtx_device._core.ring import Ring
 from ovrtx_device._core.ring_binding import ring_of
 from ovrtx_device._core.rows import whole_number
-from ovrtx_device._core.versions import warn_about_imported_versions
+from ovrtx_device._core.versions import imported_versions_problem
 from ovrtx_device.stage._binding import StageBinding, make_binding
 from ovrtx_device.stage._edits import allow_for_earlier_edits, watch_edits
 from ovrtx_device.stage._finishing import finish_frame
@@ -65,6 +65,7 @@ class StageWriter:
 
     Raises:
         TypeError: ``stage`` is not an ``ovstage.Stage``, or ``device`` is not resolved.
+        RuntimeError: The imported releases of ovrtx and ovstage are known to draw wrong frames together.
 
     Example:
         >>> import ovstage, warp as wp
@@ -86,7 +87,8 @@ class StageWriter:
     def __init__(self, stage: _Stage, device: wp.Device, ordinal: int | None = None) -> None:
         adapter = adapt(device)
         require_stage(stage)
-        warn_about_imported_versions()
+        if problem := imported_versions_problem(on_gpu=adapter.is_cuda):
+            raise RuntimeError(problem)
         self._frames = frames = Frames(stage, adapter)
         with frames.lock:
             watch_edits(stage)

@@ -127,17 +127,20 @@ def test_the_renderer_is_configured_for_one_gpu(simulated, installed, cpu):
     ],
 )
 @pytest.mark.ovstage
-def test_incompatible_releases_warn_in_renderer_config_and_stage_writer(ovrtx, ovstage, said, installed, cpu):
+def test_a_stage_writer_refuses_incompatible_releases(ovrtx, ovstage, said, installed, simulated):
     with importlib.import_module("ovstage").Stage("test") as stage:
         installed(ovrtx, ovstage)
-        for join in (lambda: renderer_config(cpu), lambda: StageWriter(stage, cpu)):
-            with pytest.warns(RuntimeWarning, match=said):
-                join()
+        with pytest.warns(RuntimeWarning, match=said):  # the renderer may never be given a stage
+            renderer_config(simulated.devices[0])
+        with pytest.raises(RuntimeError, match=said):
+            StageWriter(stage, simulated.devices[0])
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize(("ovrtx", "ovstage"), [("0.5.1", "0.2.1.5"), ("0.9.0", "0.3.0"), ("unknown", "0.3.0")])
-def test_compatible_or_unknown_releases_do_not_warn(ovrtx, ovstage, installed, cpu):
+@pytest.mark.parametrize(
+    ("ovrtx", "ovstage"), [("0.5.1", "0.2.1.5"), ("0.5.0", "0.2.1"), ("0.9.0", "0.3.0"), ("unknown", "0.3.0")]
+)
+def test_compatible_or_unknown_releases_do_not_warn_on_the_cpu(ovrtx, ovstage, installed, cpu):
     installed(ovrtx, ovstage)
     assert renderer_config(cpu)["active_cuda_gpus"] is None
 

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import warp as wp
 
-from ovrtx_device import write_attribute_from_warp
+from ovrtx_device import renderer_config, write_attribute_from_warp
+from ovrtx_device.stage import StageWriter
 from ovrtx_device.stage._operations import write_floor
+from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.stage.scenes import asset, load, numbers, xform
 
 pytestmark = pytest.mark.ovstage
@@ -171,3 +173,29 @@ def test_the_error_for_a_removed_prim_is_unchanged_by_an_unsealed_instancer_clon
     scene.remove(["/Wall"])
     with pytest.raises(ValueError, match=r"'/Wall'\. It was removed"):
         wall.write(wp.zeros(1, wp.transform))
+
+
+@pytest.mark.parametrize("seal", ["commit", "flush"])
+@pytest.mark.parametrize(
+    ("version", "options", "path", "is_refused"),
+    [
+        ("0.5.1", {}, "/Sand", True),
+        ("0.6", {}, "/Sand", True),
+        ("0.6", {}, "/Rope", False),
+        ("0.6", {"read_gpu_transforms": False}, "/Sand", False),
+        ("0.6", {"read_gpu_transforms": True}, "/Sand", False),
+        ("0.7", {}, "/Sand", False),
+    ],
+)
+def test_instances_that_ovrtx_might_not_move_are_refused(version, options, path, is_refused, seal):
+    with simulated_gpus() as gpus, ovrtx_doubles(version) as doubles:
+        device = gpus.devices[0]
+        renderer_config(device, **options)
+        with doubles.ovstage.Stage() as stage, StageWriter(stage, device) as writer:
+            load(stage, writer, SCENE)
+            publish(writer, path, "positions" if path == "/Sand" else "points", 2, device)
+            if is_refused:
+                with pytest.raises(RuntimeError, match=r"instances of '/Sand'.*read_gpu_transforms=False"):
+                    getattr(writer, seal)()
+                renderer_config(device, read_gpu_transforms=False)
+            assert writer.commit() == 2
