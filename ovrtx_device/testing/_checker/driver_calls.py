@@ -238,7 +238,7 @@ class _DriverCalls:
     def _arguments_of(self, call: Call) -> list[tuple[Use, Buffer]]:
         """The driver does not report how many bytes a kernel accesses at an address, nor whether it writes them."""
         caller, uses = _caller_of(call), []
-        if call.address_count < 0:
+        if not 0 <= call.address_count < len(call.addresses):  # unknown, or more than the callback had room for
             self._watcher.report.not_seen[f"the arguments of some of {caller}'s kernels"] += 1
         kernel = f"kernel {call.kernel_name.decode(errors='replace')}".rstrip()
         for word in dict.fromkeys(call.addresses[: max(call.address_count, 0)]):

@@ -197,18 +197,17 @@ class GpuWatcher:
     def poll(self, what: Stream | Event, is_finished: bool) -> bool:
         """Return the answer to give a program that queries whether work has finished.
 
-        As on a simulated GPU, the first answer is "not yet" unless the host has waited for that work, and a second
-        query counts as a wait. If the GPU's real answer decided this, a fast GPU would hide a race that a slow one
-        shows.
+        As on a simulated GPU, the first answer is "not yet" unless the host has waited for that work. Otherwise a fast
+        GPU would hide a race that a slow one shows. Later queries get the GPU's answer, and a "yes" counts as a wait.
         """
         if self.in_library or self._ordering.host_has_seen(self._ordering.work_behind(what)):
             return is_finished
-        if what not in self._polled:
+        if what not in self._polled or not is_finished:
             self._polled.add(what)
             return False
         self._polled.discard(what)
         self.finish(what)
-        return is_finished
+        return True
 
     def allocated(self, address: int, size: int, gpu: int | None, pool_stream: Stream | None = None) -> Buffer:
         captured = pool_stream in self._captures

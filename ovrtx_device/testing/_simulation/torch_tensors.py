@@ -166,7 +166,8 @@ def _run(operator: Any, args: Any, kwargs: dict[str, Any], to_host: bool = False
     device, is_copy = simulated[0].owner.device, operator is torch.ops.aten.copy_.default
     stream = driver.stream(0, device.ordinal)
     on_cpu = [t for t in tensors if gpu_of(t) is None and (_thread.given is None or id(t) in _thread.given)]
-    if not (is_copy or "index" in name) and any(tensor.dim() for tensor in on_cpu):
+    subscripts = given["indices"] if isinstance(given.get("indices"), list | tuple) else ()  # these may be on the CPU
+    if not is_copy and any(t.dim() and id(t) not in map(id, subscripts) for t in on_cpu):
         fix = "Keep all tensors of one operator on one device: pass device=, or call .to(device)."
         headline = f"Wrong device: {name} on {device} was given a tensor on the cpu."
         driver.tracker.findings.found(headline, ("called", user_site()), fix=fix, kind="wrong-device")

@@ -319,6 +319,13 @@ def test_unsupported_calls_are_listed_and_a_wait_for_a_value_gives_no_false_alar
     ]
 
 
+@pytest.mark.parametrize(("addresses", "unseen"), [(100, 0), (200, 1)])
+def test_a_kernel_with_too_many_addresses_is_listed_as_not_seen(driver, addresses, unseen):
+    with scene(driver, unseen=unseen) as (_, theirs, a, _):
+        driver.launch(theirs, [a.ptr] * addresses)
+    assert list(driver.report.not_seen) == ["the arguments of some of CuPy's kernels"] * unseen
+
+
 @pytest.mark.torch
 @pytest.mark.parametrize("recorded", [True, False])
 def test_torch_may_reuse_memory_once_its_allocator_has_seen_the_work_end(driver, monkeypatch, recorded):

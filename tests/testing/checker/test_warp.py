@@ -99,10 +99,10 @@ def test_only_a_real_fence_orders_two_streams(machine, name):
 @pytest.mark.parametrize("looks", [1, 2, 3])
 @pytest.mark.parametrize("is_quick", [True, False], ids=["quick", "slow"])
 @pytest.mark.parametrize("kind", ["stream", "event"])
-def test_the_verdict_on_a_poll_is_the_same_on_a_quick_gpu_and_a_slow_one(kind, is_quick, looks):
+def test_going_on_after_a_poll_that_answered_false_is_a_race(kind, is_quick, looks):
     with simulated_machine() as machine:
         setattr(context.runtime.core, f"wp_cuda_{kind}_query", lambda handle: 0 if is_quick else NOT_READY)
-        with two_streams(machine, looks == 1 and "race") as (first, second, a, b):
+        with two_streams(machine, (looks == 1 or not is_quick) and "race") as (first, second, a, b):
             wp.launch(kernels.fill, 8, [a, 1.0], stream=first)
             polled = first if kind == "stream" else first.record_event()
             answers = [polled.is_complete for _ in range(looks)]

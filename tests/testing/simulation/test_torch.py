@@ -99,6 +99,13 @@ def test_mixing_tensors_of_two_devices_is_reported(other):
         wp.to_torch(wp.ones(4)) + other()
 
 
+def test_only_a_subscript_may_be_on_the_cpu():
+    with raises("Wrong device: .*index_add"), simulated_gpus():
+        tensor, rows = wp.to_torch(wp.ones(4)), torch.tensor([0, 2])
+        tensor[rows] = tensor[rows] + 1
+        tensor.index_add_(0, rows.to(tensor.device), torch.ones(2))
+
+
 @pytest.mark.parametrize(
     "use", [lambda tensor: __import__("torch").cuda.current_device(), lambda tensor: tensor.unsqueeze_(0)]
 )
