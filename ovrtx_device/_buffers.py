@@ -108,6 +108,9 @@ class _OvrtxConsumer:
     def catch_up(self) -> None:
         """Do nothing, because ``submit`` never waits for earlier writes."""
 
+    def wait_for_writes(self) -> None:
+        """Do nothing, because ovrtx's own step waits for them."""
+
     def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
         if rows.sizes is None:
             return copy_at(self._template(rows.count), int(location), None)

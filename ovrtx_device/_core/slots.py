@@ -31,6 +31,9 @@ class Consumer(Protocol):
     def catch_up(self) -> None:
         """Wait now for the earlier writes that the next ``submit`` would otherwise wait for."""
 
+    def wait_for_writes(self) -> None:
+        """Wait, in order and without raising, for the writes that the end of the frame would otherwise wait for."""
+
     def describe(self, rows: Rows, location: Location, previous: Any) -> Any:
         """Describe this memory for ``submit``. ``previous`` is ``None``, or an earlier result to reuse."""
 

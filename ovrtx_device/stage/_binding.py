@@ -108,6 +108,9 @@ class StageConsumer:
     def catch_up(self) -> None:
         self._frames.wait_for_earlier_frames()
 
+    def wait_for_writes(self) -> None:
+        self._frames.wait_for_open_writes()
+
     def describe(self, rows: Rows, location: Location, previous: TensorTable | None) -> TensorTable:
         # ovstage cuts one tensor into equal rows by itself, which saves a descriptor and a copy for each prim.
         if rows.sizes is None or (isinstance(location, int) and rows.sizes.min() == rows.sizes.max()):

@@ -107,6 +107,12 @@ class Frames:
             for earlier in self._in_flight.writes + self._in_flight.sealed_writes:
                 earlier.wait_without_raising()
 
+    def wait_for_open_writes(self) -> None:
+        """Wait for the open frame's writes, the oldest first. A failure is kept for the next commit."""
+        for write in self._in_flight.writes:
+            if not write.has_run:
+                write.wait_without_raising()
+
     def commit(self, wait: bool) -> int:
         in_flight = self._in_flight
         must_query_floor = self._others_may_have_sealed()
