@@ -40,12 +40,13 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
     """Careful glue makes the same two copies, so that its block also starts with the last one's values."""
     binding, cuda, kept = FreeBinding(device), device.is_cuda, wp.zeros(1024, wp.mat44d, device)
 
-    def inline() -> wp.array:
+    def inline(keeps_values: bool = True) -> wp.array:
         mapping = binding.map(device=2 if cuda else 1, device_id=max(device.ordinal, 0))
         try:
             out = wp.from_dlpack(mapping.tensor, dtype=wp.mat44d)
-            wp.copy(out, kept)
-            wp.copy(kept, out)
+            if keeps_values:
+                wp.copy(out, kept)
+                wp.copy(kept, out)
             return out
         finally:
             mapping.unmap(stream=(device.stream.cuda_stream or 1) if cuda else None)
@@ -54,12 +55,13 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
         with map_attribute_for_warp_writes(binding, device, wp.mat44d) as out:
             return out
 
-    us = race(device, effort, {"inline": inline, "ours": ours})
+    us = race(device, effort, {"inline": inline, "bare": functools.partial(inline, False), "ours": ours})
     seen = [
         np.array([(array := way()).ptr, *array.shape, *array.strides, binding.stream or 0]) for way in (inline, ours)
     ]
     require_same("with line", seen[0], ours=seen[1])
     yield Row("The `with` line on a raw binding", CAREFUL, us["inline"], us["ours"], 0.95)
+    yield Row("The `with` line on a raw binding", "glue that keeps no values", us["bare"], us["ours"])
 
 
 def torch_on_a_side_stream(device: wp.Device, effort: Effort) -> Iterator[Row]:
@@ -145,7 +147,7 @@ def graphs(device: wp.Device, effort: Effort) -> Iterator[Row]:
             "stable": captured(function, device, stable=True),
             "moving": captured(function, device),
         }
-        arrays = {name: [wp.clone(start) for _ in range(4)] for name in functions}  # three take turns, and one stays
+        arrays = {name: [wp.clone(start) for _ in range(4)] for name in functions}  # three rotate, and one is fixed
         ways = {name: _in_turn(functions[name], moving, fixed) for name, (*moving, fixed) in arrays.items()}
         us = race(device, effort, ways)
         for index in range(3) if kind == "fill" else [3]:

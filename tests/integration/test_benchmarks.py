@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.harness import Row, require_same
+from benchmarks.medians import line
 from tests.processes import ROOT, python
 
 
@@ -28,3 +29,9 @@ def test_the_harness_detects_wrong_values_and_missed_targets():
         require_same("work", np.ones(2), right=np.ones(2), wrong=np.zeros(2))
     assert [Row("", "", 10, ours, at_least=2).met for ours in (5, 6)] == [True, False]
     assert [Row("", "", 10, ours, at_most_extra_us=5).met for ours in (15, 16)] == [True, False]
+
+
+@pytest.mark.parametrize(("ours", "speed_up"), [((10, 10.5, 10.2), "0.98"), ((5, 20, 10), "1.00 (0.50 to 2.00)")])
+def test_several_runs_give_a_median_and_any_wide_range(ours, speed_up):
+    runs = [{"work": "w", "against": "a", "theirs_us": 10, "ours_us": us, "speed_up": 10 / us} for us in ours]
+    assert line(runs) == f"| w | a | 10.0 | {sorted(ours)[1]:.1f} | {speed_up} |"
