@@ -13,7 +13,7 @@ from ovrtx_device._torch import on_torch_stream
 from ovrtx_device._writes import map_attribute_for_warp_writes, write_attribute_from_warp
 from ovrtx_device.gpus._rank import device_for_rank
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BufferedBinding",

@@ -172,10 +172,12 @@ def write_attribute_from_warp(
         1
     """
     adapter = adapt(device)
-    stream, _ = begin_ordered_call(adapter)
+    stream, torch_stream = begin_ordered_call(adapter)
     if isinstance(binding, RingBinding):
-        ring = ring_of(binding)
-        (ring.write_in_place if wait else ring.write_copy)(data, adapter, stream)
+        if wait:
+            ring_of(binding).write_in_place(data, adapter, stream)
+        else:
+            ring_of(binding).write_copy(data, adapter, torch_stream)
         return
 
     write = require_method(binding, "write", _A_BINDING)

@@ -23,13 +23,7 @@ from ovrtx_device._core.operations import PendingOperation
 from ovrtx_device._core.published import Values, gather
 from ovrtx_device._core.rows import MOST_VALUES, Location, Rows, whole_number
 from ovrtx_device._core.slots import Consumer, Slot, drain
-from ovrtx_device._core.torch_order import (
-    join_torch,
-    make_torch_wait,
-    rejoin_torch,
-    unordered_torch_stream,
-    wait_for_torch,
-)
+from ovrtx_device._core.torch_order import join_torch, make_torch_wait, rejoin_torch, wait_for_torch
 from ovrtx_device.typing import _Sizes
 
 
@@ -123,7 +117,8 @@ class Ring:
             slot.memory, slot.stream = arrays, stream
             is_kept_alive = False
             try:
-                kept = self._fill_next(functools.partial(gather, self.adapter, runs)) if self._slots else None
+                copy = functools.partial(gather, self.adapter, runs)
+                kept = self._fill_next(copy, torch_stream) if self._slots else None
                 needs_copy = kept is None and published.is_needed  # for the next block of another binding
                 if operation := self._hand_over(slot, location, kept):
                     # Bookkeeping costs nothing while the consumer works, and delays the frame once it has finished.
@@ -143,23 +138,26 @@ class Ring:
                 slot.memory = None
                 make_torch_wait(self.adapter, torch_stream)
 
-    def write_copy(self, data: Any, adapter: DeviceAdapter, stream: wp.Stream | None) -> None:
+    def write_copy(self, data: Any, adapter: DeviceAdapter, torch_stream: wp.Stream | None) -> None:
         """Copy a caller's arrays into the next buffer on the current stream, and submit that."""
 
         def copy(buffer: wp.array) -> None:
-            torch_stream = wait_for_torch(self.adapter)
+            if torch_stream is not None:
+                wait_for_torch(self.adapter)
             gather(self.adapter, self.rows.runs(location), buffer)
             make_torch_wait(self.adapter, torch_stream)
 
         with self._lock:
             self._require_free(adapter)
             arrays, location = self.rows.locate(data, adapter)
-            self.write_from(arrays, copy)
+            self._publish(self._fill_next(copy, torch_stream, arrays))
 
-    def write_from(self, sources: list[Any], fill: Callable[[wp.array], object]) -> None:
+    def write_from(
+        self, sources: list[Any], fill: Callable[[wp.array], object], torch_stream: wp.Stream | None
+    ) -> None:
         """Have ``fill`` queue work that reads ``sources`` and fills all of the next buffer, then submit that buffer."""
         with self._lock:
-            self._publish(self._fill_next(fill, sources))
+            self._publish(self._fill_next(fill, torch_stream, sources))
 
     def pending_operations(self) -> list[PendingOperation]:
         return [slot.operation for slot in (*self._slots, self._in_place_slot) if slot.operation is not None]
@@ -236,9 +234,11 @@ class Ring:
         published.copy_to(self.adapter, slot.arrays[None], self.rows)
         return None if host is None else host.require_filled
 
-    def _fill_next(self, fill: Callable[[wp.array], object], sources: list[Any] | None = None) -> Slot:
+    def _fill_next(
+        self, fill: Callable[[wp.array], object], torch_stream: wp.Stream | None, sources: list[Any] | None = None
+    ) -> Slot:
         """Call ``fill`` on the next buffer, and return its slot. ``fill`` must not change stream or begin a capture."""
-        slot, array = self._next_buffer(self.adapter, None, unordered_torch_stream(self.adapter))
+        slot, array = self._next_buffer(self.adapter, None, torch_stream)
         if sources and (len(sources) != len(slot.sources) or not all(map(operator.is_, sources, slot.sources))):
             keep_alive_until_done(self.adapter, slot.stream, slot.sources)
             slot.sources = sources

@@ -91,8 +91,12 @@ class Frames:
             self._wait(in_flight.writes)
             in_flight.writes = []
         self.wait_for_earlier_frames()
-        with self.shared.our_calls():
+        shared, was_ours = self.shared, self.shared.is_our_call
+        try:  # shared.our_calls(), inlined because every write of every frame comes through here
+            shared.is_our_call = True
             operation = self.stage.write_attribute(query, attribute, ordinal=self.ordinal, tensors=tensors, **options)
+        finally:
+            shared.is_our_call = was_ours
         if not operation.ok:
             self._raise_unless_floor_has_moved(operation, attribute)
             return self.write(query, attribute, tensors, options)

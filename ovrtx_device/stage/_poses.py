@@ -58,9 +58,10 @@ class PoseBinding(StageBinding):
             RuntimeError: A prim has been spawned again in the open frame, so its scale cannot be read. Commit first.
             ClosedError: The binding is closed.
         """
-        begin_ordered_call(self._ring.adapter)
+        _, torch_stream = begin_ordered_call(self._ring.adapter)
         arrays = pose_arrays(poses)
-        self._ring.write_from([*arrays.values(), scales], functools.partial(self._consumer.fill, arrays, scales))
+        fill = functools.partial(self._consumer.fill, arrays, scales)
+        self._ring.write_from([*arrays.values(), scales], fill, torch_stream)
 
 
 class _PoseConsumer(StageConsumer):
