@@ -115,26 +115,20 @@ class Ring:
             slot.reclaim()
             torch_stream = wait_for_torch(self.adapter, for_fence=not self._slots)
             slot.memory, slot.stream = arrays, stream
-            is_kept_alive = False
             try:
                 copy = functools.partial(gather, self.adapter, runs)
                 kept = self._fill_next(copy, torch_stream) if self._slots else None
-                needs_copy = kept is None and published.is_needed  # for the next block of another binding
                 if operation := self._hand_over(slot, location, kept):
-                    # Bookkeeping costs nothing while the consumer works, and delays the frame once it has finished.
-                    if not needs_copy:
-                        keep_alive_until_done(self.adapter, stream, (arrays, operation))
-                        is_kept_alive = True
-                    self.consumer.wait_for_writes()
+                    self.consumer.wait_for_writes()  # the earlier ones are collected while this one runs
                     operation.wait()
-                    if needs_copy:
+                    if kept is None and published.is_needed:  # for the next block of another binding
                         published.follow(self.adapter)
                         published.keep_copy(self.adapter, runs, self.rows.sizes)
             finally:
                 if slot.operation is not None:
                     slot.operation.wait_without_raising()  # even after Ctrl-C, the caller may reuse the arrays
-                if not is_kept_alive:
-                    keep_alive_until_done(self.adapter, stream, (arrays, slot.operation))
+                # This must follow the wait, in which ovrtx makes the stream wait for its own read of the arrays.
+                keep_alive_until_done(self.adapter, stream, (arrays, slot.operation))
                 slot.memory = None
                 make_torch_wait(self.adapter, torch_stream)
 

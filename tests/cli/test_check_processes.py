@@ -65,7 +65,7 @@ def test_a_call_that_cuda_refuses_raises_what_warp_raises(check):
     _, output, errors = check(source, "--simulate", "1", "app.py")
     assert output.split() == ["RuntimeError", "RuntimeError", "NotModelledError"]
     assert "check: 1 finding." in errors
-    assert "app.py:5: Forbidden during a graph capture: memory is allocated" in errors
+    assert "app.py:5: Forbidden during a graph capture: pinned or non-pooled memory is allocated" in errors
     assert re.search("Not seen: .*the stream with handle 8.* refused as not modelled at .*app.py:5", errors)
 
 
