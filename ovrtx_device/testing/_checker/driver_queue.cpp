@@ -51,6 +51,7 @@ struct Functions {
 struct Queue {
     Call* latest;
     word length, lost, is_open, main_thread, main_is_asked, helper_is_running;
+    word lowest_address;  // a smaller word among a kernel's arguments is taken for a number
     void* reader;
     void* muted_key;
     Functions call;
@@ -143,7 +144,8 @@ static void copy_addresses(Call* call, const void* bytes, word size) {
     for (word offset = 0; offset + sizeof(word) <= size; offset += sizeof(word)) {
         word value;
         __builtin_memcpy(&value, (const char*)bytes + offset, sizeof(word));
-        if (value >> 32 && !(value >> 48) && call->address_count < int(sizeof call->addresses / sizeof(word)))
+        bool may_be_address = value >= queue.lowest_address && !(value >> 48);
+        if (may_be_address && call->address_count < int(sizeof call->addresses / sizeof(word)))
             call->addresses[call->address_count++] = size == sizeof(word) ? value : value | INSIDE_A_STRUCT;
     }
 }

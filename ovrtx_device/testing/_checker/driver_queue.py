@@ -69,7 +69,7 @@ class Call(ctypes.Structure):
 class _Queue(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_uint64) for name in ("latest", "length", "lost", "is_open", "main_thread")),
-        *((name, ctypes.c_uint64) for name in ("main_is_asked", "helper_is_running")),
+        *((name, ctypes.c_uint64) for name in ("main_is_asked", "helper_is_running", "lowest_address")),
         ("reader", ctypes.py_object),
         *((name, ctypes.c_void_p) for name in ("muted_key", *_FROM_LIBC, *_FROM_PYTHON, *FROM_THE_DRIVER)),
         ("layouts", Layout * MOST_NUMBERS),
@@ -88,7 +88,7 @@ class DriverQueue:
         self._free = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("free", libc))
         self._read: Callable[[], None] = lambda: None
         self.shared = shared = _Queue.from_address(ctypes.PYFUNCTYPE(ctypes.c_void_p)(find(b"the_queue"))())
-        shared.reader = self.read
+        shared.reader, shared.lowest_address = self.read, 1 << 32
         shared.muted_key = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_tss_alloc", ctypes.pythonapi))()
         ctypes.pythonapi.PyThread_tss_create(ctypes.c_void_p(shared.muted_key))
         self._link(libc, _FROM_LIBC)

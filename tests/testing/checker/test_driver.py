@@ -36,6 +36,8 @@ KERNEL_NODE, GRAPH_NODE = 0, 4
 def driver(two_gpus, monkeypatch):
     played = PlayedDriver(monkeypatch)
     monkeypatch.setattr(two_gpus.cuda, "cupti", lambda: played)
+    # Simulated memory is on the heap, which lies below 4 GiB in a Python that is not position-independent.
+    monkeypatch.setattr(driver_queue().shared, "lowest_address", 1 << 16)
     played.machine = two_gpus
     with wp.ScopedDevice(two_gpus.device):
         yield played

@@ -1,11 +1,24 @@
 """Tests that torch gives bit-identical results under the checker. The hook works the same on CPU and GPU tensors."""
 
+from unittest import mock
+
 import pytest
 
 from ovrtx_device.testing._checker.report import Report
 from tests.support import needs
 
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
+
+
+@pytest.fixture(autouse=True)
+def allow_real_cuda():
+    """Return a scope that undoes a simulation's refusal to start torch's CUDA.
+
+    Where there is a real GPU, torch's compiler and its samples query it, even for tensors on the CPU.
+    """
+    import torch
+
+    return mock.patch.object(torch.cuda, "_lazy_init", torch.cuda._lazy_init)
 
 
 def bits(torch, value):
@@ -106,22 +119,27 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_gives_the_same_result(machine, torch_on, name):
+def test_a_program_gives_the_same_result(machine, torch_on, allow_real_cuda, name):
     torch = torch_on.torch
 
     def work():
         return PROGRAMS[name](torch, torch.randn(40, 40, device="cuda" if machine.is_real else "cpu"))
 
-    with machine.checked():
-        checked = outcome(torch, work)
-    assert checked == outcome(torch, work)
+    with allow_real_cuda:
+        with machine.checked():
+            checked = outcome(torch, work)
+        assert checked == outcome(torch, work)
     assert not isinstance(checked[0], type), checked
 
 
 @pytest.mark.slow
 @needs("expecttest")
 @pytest.mark.parametrize("part", range(4))
-def test_torchs_own_samples_of_its_operators_give_the_same_results(two_gpus, monkeypatch, part):
+def test_torchs_own_samples_of_its_operators_give_the_same_results(
+    two_gpus, monkeypatch, allow_real_cuda, request, part
+):
+    allow_real_cuda.start()
+    request.addfinalizer(allow_real_cuda.stop)
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
