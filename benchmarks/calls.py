@@ -13,6 +13,8 @@ from benchmarks.harness import CAREFUL, TODAY, Effort, Row, against_glue, race, 
 from ovrtx_device import map_attribute_for_warp_writes, split_tiles, write_attribute_from_warp
 from ovrtx_device.graphs import CapturedFill, CapturedRead
 
+NO_VALUES = "glue that keeps no values"
+
 
 class FreeBinding:
     """A raw binding, and its mapping, whose own calls cost nothing: what is left is the caller's."""
@@ -61,7 +63,7 @@ def with_line(device: wp.Device, effort: Effort) -> Iterator[Row]:
     ]
     require_same("with line", seen[0], ours=seen[1])
     yield Row("The `with` line on a raw binding", CAREFUL, us["inline"], us["ours"], 0.95)
-    yield Row("The `with` line on a raw binding", "glue that keeps no values", us["bare"], us["ours"])
+    yield Row("The `with` line on a raw binding", NO_VALUES, us["bare"], us["ours"])
 
 
 def torch_on_a_side_stream(device: wp.Device, effort: Effort) -> Iterator[Row]:
@@ -104,23 +106,28 @@ class ListBinding:
 
 
 def raw_list(device: wp.Device, effort: Effort) -> Iterator[Row]:
+    """Ours keeps a copy of the values. That is one copy for slices of one array, or else one for each array."""
     count = effort.size(4096)
     points = wp.zeros(10 * count, wp.vec3f, device)
-    arrays = [points[10 * i : 10 * i + 10] for i in range(count)]
+    slices = [points[10 * i : 10 * i + 10] for i in range(count)]
     stream = device.stream.cuda_stream if device.is_cuda else None
-    for binding in (ListBinding(exports=False), ListBinding(exports=True)):
+
+    def times(arrays: list[wp.array], exports: bool, effort: Effort) -> tuple[float, float]:
+        binding = ListBinding(exports)
         ways = {
             "direct": functools.partial(binding.write, arrays, 0, stream),
             "ours": functools.partial(write_attribute_from_warp, binding, arrays, device),
         }
-        us = race(device, effort.with_more_rounds(), ways)
+        us = race(device, effort, ways)
         ways["ours"]()
         require_same("list", np.array([a.ptr for a in arrays]), ours=np.array([a.ptr for a in binding.written]))
-        work = f"Raw write of {count:,} arrays"
-        if binding.exports:
-            yield Row(f"{work}, each exported", CAREFUL, us["direct"], us["ours"], 0.95)
-        else:
-            yield Row(f"{work}, our checks alone", "no checks", us["direct"], us["ours"], at_most_extra_us=1000)
+        return us["direct"], us["ours"]
+
+    work, longer = f"Raw write of {count:,} slices", effort.with_more_rounds()
+    yield Row(f"{work}, our checks and copy alone", "no checks", *times(slices, False, longer), at_most_extra_us=1000)
+    yield Row(f"{work}, each exported", CAREFUL, *times(slices, True, longer), 0.95)
+    separate = times([wp.clone(part) for part in slices], True, effort)
+    yield Row(f"Raw write of {count:,} separate arrays, each exported", NO_VALUES, *separate)
 
 
 @wp.kernel(enable_backward=False)

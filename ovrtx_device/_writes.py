@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from ovrtx_device._core.lifetimes import keep_alive_until_done
 from ovrtx_device._core.mocks import mapping_in
 from ovrtx_device._core.published import Published, published_through
 from ovrtx_device._core.ring_binding import RingBinding, ring_of
+from ovrtx_device._core.rows import locate_list, runs_at
 from ovrtx_device._core.torch_order import begin_ordered_call, join_torch, make_torch_wait, rejoin_torch, wait_for_torch
 from ovrtx_device._core.warp_internals import has_open_capture
 from ovrtx_device.typing import AttributeBinding, SupportsDLPack
@@ -183,25 +185,25 @@ def write_attribute_from_warp(
     write = require_method(binding, "write", _A_BINDING)
     if not wait:
         raise TypeError("wait=False needs a buffer to copy into. Wrap the binding in a BufferedBinding.")
-    data = ovrtx_api.checked_for_write(binding, data, adapter)
+    data, arrays = ovrtx_api.checked_for_write(binding, data, adapter)
     torch_stream = wait_for_torch(adapter, for_fence=True)
     published = published_through(binding, adapter)
     try:
         with adapter.made_current():  # ovrtx exports the tensors, which torch allows only with their GPU current
             write(data, **ovrtx_api.write_options(handle_of(stream)))
-        if published is not None:
-            _keep_written(adapter, published, data)
+        if published is not None and arrays is not None:
+            _keep_written(adapter, published, data, arrays)
     finally:
         keep_alive_until_done(adapter, stream, (data, published))
         make_torch_wait(adapter, torch_stream)
 
 
-def _keep_written(adapter: DeviceAdapter, published: Published, data: Any) -> None:
-    is_array = isinstance(data, list)
-    arrays = [
-        import_tensor(item, adapter, None, "the data", may_be_mock=True) for item in (data if is_array else [data])
-    ]
+def _keep_written(adapter: DeviceAdapter, published: Published, data: Any, arrays: list[wp.array]) -> None:
     published.follow(adapter)
-    if all(issubclass(type(array), wp.array) for array in arrays):
-        sizes = np.array([len(array) for array in arrays], np.int64) if is_array else None
-        published.keep_copy(adapter, [_address_and_size(array) for array in arrays], sizes)
+    if not isinstance(data, list):
+        published.keep_copy(adapter, [_address_and_size(arrays[0])])
+        return
+    sizes = np.array([array.shape[0] for array in arrays], np.int64)
+    byte_counts = sizes * (math.prod(arrays[0].shape[1:]) * size_of(arrays[0].dtype))
+    location = locate_list(data, arrays, np.cumsum(byte_counts) - byte_counts)
+    published.keep_copy(adapter, runs_at(location, byte_counts), sizes)

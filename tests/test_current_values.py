@@ -12,7 +12,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_attribute_from_warp
-from ovrtx_device._core.device import adapt
+from ovrtx_device._core.device import DeviceAdapter, adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device._core.published import published_through
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
@@ -71,7 +71,8 @@ def ovrtx_scene(device, is_array, stack):
 
     first = [wp.full(1, 7.0, device=device) for _ in PATHS] if is_array else wp.full(3, 7.0, device=device)
     write_attribute_from_warp(raw, first, device)
-    return SimpleNamespace(paths=[PATHS, PATHS], model={path: [7] for path in PATHS}, bind=bind, set=None, found=found)
+    model = {path: [7] for path in PATHS}
+    return SimpleNamespace(paths=[PATHS, PATHS], model=model, bind=bind, set=None, found=found, raw=raw)
 
 
 def play(scene, device, is_array, slots, steps):
@@ -178,6 +179,47 @@ def test_a_block_starts_with_what_a_binding_without_slots_wrote(as_list, device)
         with map_attribute_for_warp_writes(mapped, device, float) as out:
             out[:1].fill_(9.0)
         assert [row.tolist() for row in scene.found().values()] == [[9, 2], [], [3]]
+
+
+def sliced_in_order(library, values, device):
+    if library == "warp":
+        whole = wp.array(values, float, device=device)
+    else:
+        import torch
+
+        whole = torch.tensor(values, device=str(device))
+    return [whole[start : start + 128] for start in range(0, len(values), 128)]
+
+
+def adjacent_allocations(values, device):
+    """Three arrays that lie back to back but were allocated separately. The CPU's allocator has to be imitated."""
+    if device.is_cpu:
+        return [
+            wp.array(ptr=values.ctypes.data + 512 * index, dtype=float, shape=128, device=device) for index in range(3)
+        ]
+    with wp.ScopedMempool(device, False):
+        by_address = {array.ptr: array for array in [wp.empty(128, float, device) for _ in range(64)]}
+    first = next(address for address in by_address if {address + 512, address + 1024} <= by_address.keys())
+    arrays = [by_address[first + 512 * index] for index in range(3)]
+    for array, row in zip(arrays, values.reshape(3, 128), strict=True):
+        array.assign(row)
+    return arrays
+
+
+@pytest.mark.parametrize("way", ["raw", "buffered", "stage", "stage, not waited for"])
+@pytest.mark.parametrize("source", ["warp", pytest.param("torch", marks=pytest.mark.torch), "adjacent allocations"])
+def test_a_list_is_kept_with_one_copy_only_if_it_is_sliced_from_one_array(source, way, device, mocker):
+    values, is_sliced = np.arange(384, dtype=np.float32), source != "adjacent allocations"
+    rows = sliced_in_order(source, values, device) if is_sliced else adjacent_allocations(values, device)
+    with contextlib.ExitStack() as stack:
+        scene = (stage_scene if "stage" in way else ovrtx_scene)(device, True, stack)
+        mapped = scene.bind(0, [128] * 3, 2)
+        copies = mocker.spy(DeviceAdapter, "copy")
+        write_attribute_from_warp(scene.raw if way == "raw" else mapped, rows, device, wait="not" not in way)
+        assert [call.args[-1] for call in copies.call_args_list] == ([1536] if is_sliced else [512] * 3)
+        assert np.array_equal(np.concatenate(list(scene.found().values())[:3]).ravel(), values)
+        with map_attribute_for_warp_writes(mapped, device, float) as out:
+            assert np.array_equal(out.numpy(), values)
 
 
 @pytest.mark.parametrize("then", ["raw", "buffered"])

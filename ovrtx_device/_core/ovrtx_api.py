@@ -110,8 +110,11 @@ def require_writable_from_warp(binding: object) -> None:
         )
 
 
-def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any:
-    """Validate a caller's data, since ovrtx does not, and return it in the form for a raw binding's ``write``."""
+def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> tuple[Any, list[wp.array] | None]:
+    """Validate a caller's data, since ovrtx does not.
+
+    Returns the data in the form for a raw binding's ``write``, and also as Warp arrays unless any of it is a mock.
+    """
     listed = isinstance(data, list | tuple)
     if is_array(binding) is (not listed):
         wanted, found = ("one array", "a list") if listed else ("a list with one array for each prim", "one array")
@@ -120,11 +123,12 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
     if not items:
         raise ValueError("Expected one array for each prim, found an empty list. With no prims, skip the write.")
 
-    expected = declared_type(binding)
+    expected, arrays, has_mock = declared_type(binding), items.copy(), False
     for index, item in enumerate(items):
         what = f"array {index} of the data" if listed else "the data"
-        array = import_tensor(item, adapter, None, what, may_be_mock=True)
+        arrays[index] = array = import_tensor(item, adapter, None, what, may_be_mock=True)
         if not issubclass(type(array), wp.array):
+            has_mock = True
             continue
         require_contiguous(array, what)
         scalar, (length, *shape), _ = scalar_layout(array)
@@ -144,7 +148,7 @@ def checked_for_write(binding: object, data: Any, adapter: DeviceAdapter) -> Any
             items[index] = array
         elif index == 0 and are_alike(items):
             break
-    return items if listed else items[0]
+    return (items if listed else items[0]), (None if has_mock else arrays)
 
 
 def unmap(mapping: Any, adapter: DeviceAdapter) -> wp.Stream | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from ovrtx_device._core.arrays import are_alike, element, import_tensor, name_of, require_contiguous, size_of
 from ovrtx_device._core.device import DeviceAdapter
 from ovrtx_device._core.torch_order import to_numpy
+from ovrtx_device._core.warp_internals import are_views_of_one_array
 from ovrtx_device.typing import _Sizes
 
 MOST_VALUES = 2**31 - 1  # the longest Warp array
 
 Location = int | NDArray[np.int64]
-"""The address of all the prims' values if they lie back to back, or else the address of each prim's."""
+"""The address of all the prims' values if they lie back to back in one array, or else the address of each prim's."""
 
 
 class Rows:
@@ -59,7 +60,7 @@ class Rows:
         if isinstance(location, int):
             return [(location, self.byte_count)]
         assert self.sizes is not None
-        return list(zip(location.tolist(), (self.sizes * size_of(self.dtype)).tolist(), strict=True))
+        return runs_at(location, self.sizes * size_of(self.dtype))
 
     def locate(self, data: Any, adapter: DeviceAdapter) -> tuple[list[wp.array], Location]:
         """Check a caller's data, and return it as Warp arrays together with its location."""
@@ -81,10 +82,7 @@ class Rows:
                 self._checked(item, adapter, size, f"array {index} of the data")
                 for index, (item, size) in enumerate(zip(arrays, sizes, strict=True))
             ]
-        addresses = np.array([array.ptr or 0 for array in arrays], np.int64)
-        if arrays and np.array_equal(addresses, addresses[0] + self.offsets):  # slices of one array, in order
-            return arrays, int(addresses[0])
-        return arrays, addresses
+        return arrays, locate_list(data, arrays, self.offsets)
 
     def _checked(self, data: Any, adapter: DeviceAdapter, size: int, what: str) -> wp.array:
         array = import_tensor(data, adapter, self.dtype, what)
@@ -96,6 +94,24 @@ class Rows:
             )
         require_contiguous(array, what)
         return array
+
+
+def locate_list(data: Sequence[Any], arrays: list[wp.array], offsets: NDArray[np.int64]) -> Location:
+    """The location of a caller's list. ``arrays`` are its items as Warp arrays, and ``offsets`` as in ``Rows``.
+
+    Separate allocations can also lie back to back, but CUDA does not allow one copy to span them.
+    """
+    addresses = np.array([array.ptr or 0 for array in arrays], np.int64)
+    if arrays and np.array_equal(addresses, addresses[0] + offsets) and are_views_of_one_array(data):
+        return int(addresses[0])
+    return addresses
+
+
+def runs_at(location: Location, byte_counts: NDArray[np.int64]) -> list[tuple[int, int]]:
+    """Like ``Rows.runs``, for prims that have these numbers of bytes."""
+    if isinstance(location, int):
+        return [(location, int(byte_counts.sum()))]
+    return list(zip(location.tolist(), byte_counts.tolist(), strict=True))
 
 
 def whole_number(value: Any, name: str, least: int = 0, most: int = MOST_VALUES) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import warp as wp
@@ -37,6 +37,14 @@ def set_owner(view: wp.array, owner: object) -> None:
 
 def owner_of(view: object) -> object:
     return getattr(view, "_ref", None)
+
+
+def are_views_of_one_array(arrays: Sequence[Any]) -> bool:
+    """Whether all were sliced from the same Warp array, torch tensor, or NumPy or CuPy array."""
+    for name in ("_ref", "_base", "base"):
+        if (parent := getattr(arrays[0], name, None)) is not None:
+            return not [array for array in arrays if getattr(array, name, None) is not parent]
+    return False
 
 
 def tensor_of(array: wp.array) -> object:
