@@ -148,7 +148,9 @@ def called_with(args: Any, kwargs: Any) -> Iterator[None]:
 
     Tensors that torch's C++ creates internally are on the CPU, which is not a fault.
     """
-    outer, _thread.given = _thread.given, set(map(id, tree_leaves((args, kwargs))))
+    # Tensors alone, because torch 2.11 cannot trace id() of the functions that torch.cond is given.
+    given = {id(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)}
+    outer, _thread.given = _thread.given, given
     try:
         yield
     finally:
