@@ -97,8 +97,9 @@ class Rows:
 
 
 def locate_list(data: Sequence[Any], arrays: list[wp.array], offsets: NDArray[np.int64]) -> Location:
-    """The location of a caller's list. ``arrays`` are its items as Warp arrays, and ``offsets`` as in ``Rows``.
+    """One address if the list ``data`` holds consecutive slices of one array, or else the address of each item.
 
+    ``arrays`` are the items as Warp arrays. ``offsets`` are the byte offsets that they would have as such slices.
     Separate allocations can also lie back to back, but CUDA does not allow one copy to span them.
     """
     addresses = np.array([array.ptr or 0 for array in arrays], np.int64)
@@ -108,7 +109,7 @@ def locate_list(data: Sequence[Any], arrays: list[wp.array], offsets: NDArray[np
 
 
 def runs_at(location: Location, byte_counts: NDArray[np.int64]) -> list[tuple[int, int]]:
-    """Like ``Rows.runs``, for prims that have these numbers of bytes."""
+    """The address and byte count of each piece of memory to copy. ``byte_counts`` has the size of each prim's data."""
     if isinstance(location, int):
         return [(location, int(byte_counts.sum()))]
     return list(zip(location.tolist(), byte_counts.tolist(), strict=True))

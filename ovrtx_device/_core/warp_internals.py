@@ -43,6 +43,7 @@ def are_views_of_one_array(arrays: Sequence[Any]) -> bool:
     """Whether all were sliced from the same Warp array, torch tensor, or NumPy or CuPy array."""
     for name in ("_ref", "_base", "base"):
         if (parent := getattr(arrays[0], name, None)) is not None:
+            # A list is quicker than all() for thousands of arrays.
             return not [array for array in arrays if getattr(array, name, None) is not parent]
     return False
 
