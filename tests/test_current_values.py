@@ -17,7 +17,7 @@ from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device._core.published import published_through
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
-from tests.gpu_support import non_blocking_stream
+from tests.gpu_support import STREAMS, delay, non_blocking_stream
 from tests.stage.scenes import load
 from tests.support import PATHS, bind_xforms, frame, held, make_renderer, xforms_in
 
@@ -214,12 +214,43 @@ def test_a_list_is_kept_with_one_copy_only_if_it_is_sliced_from_one_array(source
     with contextlib.ExitStack() as stack:
         scene = (stage_scene if "stage" in way else ovrtx_scene)(device, True, stack)
         mapped = scene.bind(0, [128] * 3, 2)
-        copies = mocker.spy(DeviceAdapter, "copy")
+        copies = mocker.spy(DeviceAdapter, "gather")
         write_attribute_from_warp(scene.raw if way == "raw" else mapped, rows, device, wait="not" not in way)
-        assert [call.args[-1] for call in copies.call_args_list] == ([1536] if is_sliced else [512] * 3)
+        assert [size for call in copies.call_args_list for _, size in call.args[1]] == (
+            [1536] if is_sliced else [512] * 3
+        )
         assert np.array_equal(np.concatenate(list(scene.found().values())[:3]).ravel(), values)
         with map_attribute_for_warp_writes(mapped, device, float) as out:
             assert np.array_equal(out.numpy(), values)
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def any_gpu(request):
+    with simulated_gpus() if request.param == "simulated" else contextlib.nullcontext(), wp.ScopedDevice("cuda:0"):
+        yield wp.get_device()
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@pytest.mark.parametrize("sizes", [[3, 1, 2], [0, 5, 0], [0, 0, 0], [70_000, 0, 1]], ids=str)
+def test_separate_arrays_are_gathered_in_stream_order_even_if_some_are_empty(sizes, kind, any_gpu):
+    arrays, target = [wp.zeros(size, int) for size in sizes], wp.full(sum(sizes) + 1, -1, int)
+    with wp.ScopedStream(STREAMS[kind](any_gpu), sync_exit=True):
+        delay(any_gpu)
+        for number, array in enumerate(arrays, 1):
+            array.fill_(number)
+        adapt(any_gpu).gather([(array.ptr or 0, 4 * array.size) for array in arrays], target)
+        for array in arrays:
+            array.zero_()
+    assert target.numpy().tolist() == [*np.repeat([1, 2, 3], sizes), -1]
+
+
+@pytest.mark.parametrize(("kind", "size", "is_done"), [("warp", 4, True), ("warp", 0, False), ("default", 4, False)])
+def test_cuda_refuses_a_batch_that_has_an_empty_copy_or_is_on_the_default_stream(kind, size, is_done, any_gpu):
+    source, target = wp.ones(2), wp.zeros(2)
+    columns = np.array([[target.ptr, target.ptr + 4], [source.ptr, source.ptr + 4], [4, size]], np.int64)
+    addresses, stream = [column.ctypes.data for column in columns], STREAMS[kind](any_gpu)
+    assert any_gpu.runtime.core.wp_memcpy_batch(any_gpu.context, *addresses, 2, stream.cuda_stream) == is_done
+    assert target.numpy().tolist() == [is_done] * 2
 
 
 @pytest.mark.parametrize("then", ["raw", "buffered"])

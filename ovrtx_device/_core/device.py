@@ -12,12 +12,13 @@ import contextlib
 import ctypes
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import warp as wp
 
 from ovrtx_device._core.errors import DeviceMismatchError
-from ovrtx_device._core.warp_internals import context_guard, copy_bytes
+from ovrtx_device._core.warp_internals import context_guard, copy_bytes, gather_bytes
 
 _NO_SCOPE = contextlib.nullcontext()
 _adapters: dict[int, DeviceAdapter] = {}  # by id, because a Warp device cannot be hashed
@@ -111,6 +112,14 @@ class DeviceAdapter:
         else:
             with self.made_current():
                 copy_bytes(target, offset, source, count)
+
+    def gather(self, runs: Sequence[tuple[int, int]], target: wp.array) -> None:
+        """Like ``copy``, for runs of memory that go back to back into ``target``. Each is an address and a size."""
+        if len(runs) == 1:
+            self.copy(target, 0, *runs[0])
+        else:
+            with self.made_current():
+                gather_bytes(target, runs)
 
     def wait_for_stream(self, stream: wp.Stream | None) -> None:
         """Block until the work queued on ``stream`` is done."""

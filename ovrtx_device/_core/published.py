@@ -78,7 +78,7 @@ class Published:
             keep_alive_until_done(adapter, self.stream, self._copy)
             with adapter.made_current():
                 self._copy = wp.empty((-(-byte_count // 16), 16), wp.uint8, self.device)
-        gather(adapter, runs, self._copy)
+        adapter.gather(runs, self._copy)
         self.values = Values(self._copy, byte_count, sizes)
 
     def restore(self, adapter: DeviceAdapter, mapped: wp.array) -> None:
@@ -114,14 +114,6 @@ class Published:
     def _keep_adopted_alive(self, adapter: DeviceAdapter) -> None:
         if self.values is not None and self.values.memory is self._adopted():
             keep_alive_until_done(adapter, self.stream, self.values.memory)
-
-
-def gather(adapter: DeviceAdapter, runs: Sequence[tuple[int, int]], target: wp.array) -> None:
-    """Copy runs of device memory, each given as its address and its number of bytes, back to back into ``target``."""
-    offset = 0
-    for address, length in runs:
-        adapter.copy(target, offset, address, length)
-        offset += length
 
 
 _by_binding: dict[int, tuple[object, Published]] = {}

@@ -20,7 +20,7 @@ from ovrtx_device._core.lifetimes import (
     run_postponed_clean_ups,
 )
 from ovrtx_device._core.operations import PendingOperation
-from ovrtx_device._core.published import Values, gather
+from ovrtx_device._core.published import Values
 from ovrtx_device._core.rows import MOST_VALUES, Location, Rows, whole_number
 from ovrtx_device._core.slots import Consumer, Slot, drain
 from ovrtx_device._core.torch_order import join_torch, make_torch_wait, rejoin_torch, wait_for_torch
@@ -116,7 +116,7 @@ class Ring:
             torch_stream = wait_for_torch(self.adapter, for_fence=not self._slots)
             slot.memory, slot.stream = arrays, stream
             try:
-                copy = functools.partial(gather, self.adapter, runs)
+                copy = functools.partial(self.adapter.gather, runs)
                 kept = self._fill_next(copy, torch_stream) if self._slots else None
                 if operation := self._hand_over(slot, location, kept):
                     self.consumer.wait_for_writes()  # the earlier ones are collected while this one runs
@@ -138,7 +138,7 @@ class Ring:
         def copy(buffer: wp.array) -> None:
             if torch_stream is not None:
                 wait_for_torch(self.adapter)
-            gather(self.adapter, self.rows.runs(location), buffer)
+            self.adapter.gather(self.rows.runs(location), buffer)
             make_torch_wait(self.adapter, torch_stream)
 
         with self._lock:

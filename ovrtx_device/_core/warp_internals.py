@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import warp as wp
 
 
@@ -95,6 +97,29 @@ def copy_bytes(target: wp.array, offset: int, source: int, count: int) -> None:
         ctypes.memmove(target.ptr + offset, source, count)
     elif not device.runtime.core.wp_memcpy_d2d(
         device.context, target.ptr + offset, source, count, device.stream.cuda_stream
+    ):
+        raise RuntimeError(f"A copy on {device} failed: {device.runtime.get_error_string()}")
+
+
+def gather_bytes(target: wp.array, runs: Sequence[tuple[int, int]]) -> None:
+    """Copy runs of memory, each an address and a byte count, back to back into ``target``, on its current stream.
+
+    They go to CUDA in one batch, except on a default stream, where CUDA refuses batches. A kernel that reads from a
+    table of addresses is no option, because the race checker could not see what it reads.
+    """
+    device = target.device
+    if not device.is_cuda or device.stream.cuda_stream in (None, 0, 1):
+        offset = 0
+        for address, count in runs:
+            copy_bytes(target, offset, address, count)
+            offset += count
+        return
+    table = np.fromiter(itertools.chain.from_iterable(runs), np.int64).reshape(-1, 2)
+    sources, counts = table[table[:, 1] > 0].T.copy()  # CUDA also refuses a batch that has an empty copy
+    targets = (target.ptr or 0) + np.cumsum(counts) - counts
+    columns = [column.ctypes.data for column in (targets, sources, counts)]
+    if counts.size and not device.runtime.core.wp_memcpy_batch(
+        device.context, *columns, counts.size, device.stream.cuda_stream
     ):
         raise RuntimeError(f"A copy on {device} failed: {device.runtime.get_error_string()}")
 

@@ -26,13 +26,13 @@ from ovrtx_device.testing._intercept.patching import Patches
 from ovrtx_device.testing._ordering.accesses import Use, View
 from ovrtx_device.testing._ordering.clocks import Event, Stream
 from ovrtx_device.testing._ordering.sites import user_site
-from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses, native_call
+from ovrtx_device.testing._ordering.warp_calls import NativeCall, contiguous_copy_uses, copies_of_batch, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS, address_of
 
 _NOT_READY = 600  # cudaErrorNotReady
 _CURRENT_STREAM = 2**64 - 1
 _DOES_WORK = re.compile(
-    r"(?!.*(destroy|create|alloc|_get_)).*_device|memcpy_batch|cuda_graph_(insert|update)_memcpy.*"
+    r"(?!.*(destroy|create|alloc|_get_)).*_device|cuda_graph_(insert|update)_memcpy.*"
     r"|cuda_graphics_(un)?map|cuda_ipc_open_.*|apic_[gs]et_param|volume_get_active_stats"
 )
 
@@ -202,6 +202,11 @@ class _WarpHooks:
             self._work.contiguous(self._stream(ctx, stream), address_of(target), address_of(source), size)
 
     _after_memcpy_h2d = _after_memcpy_d2d
+
+    def _after_memcpy_batch(self, done: bool, ctx: int, *arguments: Any) -> None:
+        *batch, stream = arguments
+        for target, source, size in copies_of_batch(*batch):
+            self._after_memcpy_d2d(done, ctx, target, source, size, stream)
 
     def _after_memcpy_d2h(self, done: bool, ctx: int, target: Any, source: Any, size: int, handle: Any) -> None:
         self._after_memcpy_d2d(done, ctx, target, source, size, handle)

@@ -47,6 +47,12 @@ def contiguous_copy_uses(target: int, source: int, size: int, *, anywhere: bool)
     ]
 
 
+def copies_of_batch(targets: Any, sources: Any, sizes: Any, count: int) -> list[tuple[int, ...]]:
+    """The target, source and size of each copy in a call of ``wp_memcpy_batch``."""
+    columns = [(ctypes.c_size_t * count).from_address(address_of(column)) for column in (targets, sources, sizes)]
+    return list(zip(*columns, strict=True))
+
+
 @functools.cache
 def native_call(name: str) -> NativeCall | None:
     """The description of the native function ``wp_<name>``, if it has one."""

@@ -13,7 +13,7 @@ from typing import Any
 
 from ovrtx_device.testing._ordering.reports import RefusedCall
 from ovrtx_device.testing._ordering.sites import user_site
-from ovrtx_device.testing._ordering.warp_calls import copy_uses, native_call
+from ovrtx_device.testing._ordering.warp_calls import copies_of_batch, copy_uses, native_call
 from ovrtx_device.testing._ordering.warp_geometry import DESTROYS
 from ovrtx_device.testing._simulation import kernels
 from ovrtx_device.testing._simulation.driver import SimulatedDriver, is_simulated
@@ -182,6 +182,12 @@ class NativeLibrary:
         is_kept = self._driver.captures.of(stream) and pageable
         owners = [HostMemory.find(end, _warp_frames()) for end in pageable] if is_kept else []
         return self._driver.copy(stream, target, source, size, list(filter(None, owners)))
+
+    def _memcpy_batch(self, ctx: int, *arguments: Any) -> bool:
+        copies, handle = copies_of_batch(*arguments[:-1]), _plain(arguments[-1])
+        if handle in (None, 0, 1) or not copies or not all(size for *_, size in copies):
+            return self._driver.refuse("CUDA refuses a batch of copies on the default stream, or with an empty copy.")
+        return all(self._memcpy(ctx, target, source, size, handle) for target, source, size in copies)
 
     def _memcpy_p2p(self, _: int, target: int, __: int, source: int, size: int, handle: int | None) -> bool:
         driver, stream = self._driver, self._driver.stream(handle)

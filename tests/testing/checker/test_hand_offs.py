@@ -7,6 +7,7 @@ import pytest
 import warp as wp
 
 from ovrtx_device import map_attribute_for_warp_writes, stream_handle
+from ovrtx_device._core.device import adapt
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import ovrtx_doubles
 from ovrtx_device.testing._ordering.watcher import running_watcher
@@ -145,3 +146,18 @@ def test_a_stage_writer_raises_no_alarm(machine, ovstage, wait):
                 wp.launch(kernels.fill, 1, [values, float(frame)])
             writer.commit(wait=wait)
     assert report.watched["ovstage and ovrtx accesses"] == 8
+
+
+@pytest.mark.parametrize("fenced", [True, False], ids=["fenced", "unfenced"])
+def test_each_copy_of_a_list_of_separate_arrays_is_seen(machine, fenced):
+    with machine.checked(*[] if fenced else ["race"]) as report:
+        first, second = non_blocking_stream(machine.device), non_blocking_stream(machine.device)
+        arrays, target = [wp.zeros(8) for _ in range(3)], wp.zeros(24)
+        wp.synchronize()
+        wp.launch(kernels.fill, 8, [arrays[2], 1.0], stream=first)
+        if fenced:
+            second.wait_stream(first)
+        with wp.ScopedStream(second, sync_enter=False):
+            adapt(machine.device).gather([(array.ptr, array.capacity) for array in arrays], target)
+        wp.synchronize()
+    assert fenced or re.search("kernel fill.*read by a copy", story(report), re.DOTALL)
