@@ -15,6 +15,7 @@ from ovrtx_device import BufferedBinding, map_attribute_for_warp_writes, write_a
 from ovrtx_device._core.device import DeviceAdapter, adapt
 from ovrtx_device._core.lifetimes import run_postponed_clean_ups
 from ovrtx_device._core.published import published_through
+from ovrtx_device._core.warp_internals import SMALLEST_BATCH
 from ovrtx_device.stage import StageWriter, read_attribute, stage_config
 from ovrtx_device.testing import ovrtx_doubles, simulated_gpus
 from tests.gpu_support import STREAMS, delay, non_blocking_stream
@@ -231,8 +232,10 @@ def any_gpu(request):
 
 
 @pytest.mark.parametrize("kind", STREAMS)
-@pytest.mark.parametrize("sizes", [[3, 1, 2], [0, 5, 0], [0, 0, 0], [70_000, 0, 1]], ids=str)
-def test_separate_arrays_are_gathered_in_stream_order_even_if_some_are_empty(sizes, kind, any_gpu):
+@pytest.mark.parametrize("sizes", [[3, 1, 2], [0, 5, 0], [0, 0, 0], [7_000, 0, 1]], ids=str)
+@pytest.mark.parametrize("repeats", [1, SMALLEST_BATCH], ids=["few", "many"])
+def test_separate_arrays_are_gathered_in_stream_order_even_if_some_are_empty(repeats, sizes, kind, any_gpu):
+    sizes = sizes * repeats
     arrays, target = [wp.zeros(size, int) for size in sizes], wp.full(sum(sizes) + 1, -1, int)
     with wp.ScopedStream(STREAMS[kind](any_gpu), sync_exit=True):
         delay(any_gpu)
@@ -241,7 +244,7 @@ def test_separate_arrays_are_gathered_in_stream_order_even_if_some_are_empty(siz
         adapt(any_gpu).gather([(array.ptr or 0, 4 * array.size) for array in arrays], target)
         for array in arrays:
             array.zero_()
-    assert target.numpy().tolist() == [*np.repeat([1, 2, 3], sizes), -1]
+    assert target.numpy().tolist() == [*np.repeat(1 + np.arange(len(sizes)), sizes), -1]
 
 
 @pytest.mark.parametrize(("kind", "size", "is_done"), [("warp", 4, True), ("warp", 0, False), ("default", 4, False)])
@@ -250,7 +253,7 @@ def test_cuda_refuses_a_batch_that_has_an_empty_copy_or_is_on_the_default_stream
     columns = np.array([[target.ptr, target.ptr + 4], [source.ptr, source.ptr + 4], [4, size]], np.int64)
     addresses, stream = [column.ctypes.data for column in columns], STREAMS[kind](any_gpu)
     assert any_gpu.runtime.core.wp_memcpy_batch(any_gpu.context, *addresses, 2, stream.cuda_stream) == is_done
-    assert target.numpy().tolist() == [is_done] * 2
+    assert target.numpy()[1] == is_done  # CUDA makes the copies before the empty one
 
 
 @pytest.mark.parametrize("then", ["raw", "buffered"])

@@ -11,6 +11,9 @@ from typing import Any
 import numpy as np
 import warp as wp
 
+SMALLEST_BATCH = 16
+"""Fewer copies than this are quicker to make one by one, because a batch takes about 20 µs to set up."""
+
 
 def context_guard(device: wp.Device) -> contextlib.AbstractContextManager[Any]:
     """A scope in which ``device`` is this thread's GPU. ``wp.ScopedDevice`` also changes every thread's default."""
@@ -104,11 +107,11 @@ def copy_bytes(target: wp.array, offset: int, source: int, count: int) -> None:
 def gather_bytes(target: wp.array, runs: Sequence[tuple[int, int]]) -> None:
     """Copy runs of memory, each an address and a byte count, back to back into ``target``, on its current stream.
 
-    They go to CUDA in one batch, except on a default stream, where CUDA refuses batches. A kernel that reads from a
-    table of addresses is no option, because the race checker could not see what it reads.
+    A long list goes to CUDA in one batch, except on a default stream, where CUDA refuses batches. A kernel could read
+    from a table of addresses, but the race checker would not see those reads.
     """
     device = target.device
-    if not device.is_cuda or device.stream.cuda_stream in (None, 0, 1):
+    if len(runs) < SMALLEST_BATCH or not device.is_cuda or device.stream.cuda_stream in (None, 0, 1):
         offset = 0
         for address, count in runs:
             copy_bytes(target, offset, address, count)

@@ -182,4 +182,4 @@ def test_a_batch_of_copies_that_fails_is_raised(mocker):
     target = mocker.Mock(ptr=64, **{"device.runtime.core.wp_memcpy_batch.return_value": False})
     target.device.runtime.get_error_string.return_value = "invalid value"
     with pytest.raises(RuntimeError, match="invalid value"):
-        warp_internals.gather_bytes(target, [(128, 4), (256, 4)])
+        warp_internals.gather_bytes(target, [(128, 4)] * warp_internals.SMALLEST_BATCH)

@@ -8,6 +8,7 @@ import warp as wp
 
 from ovrtx_device import map_attribute_for_warp_writes, stream_handle
 from ovrtx_device._core.device import adapt
+from ovrtx_device._core.warp_internals import SMALLEST_BATCH
 from ovrtx_device.stage import StageWriter, stage_config
 from ovrtx_device.testing import ovrtx_doubles
 from ovrtx_device.testing._ordering.watcher import running_watcher
@@ -152,9 +153,9 @@ def test_a_stage_writer_raises_no_alarm(machine, ovstage, wait):
 def test_each_copy_of_a_list_of_separate_arrays_is_seen(machine, fenced):
     with machine.checked(*[] if fenced else ["race"]) as report:
         first, second = non_blocking_stream(machine.device), non_blocking_stream(machine.device)
-        arrays, target = [wp.zeros(8) for _ in range(3)], wp.zeros(24)
+        arrays, target = [wp.zeros(8) for _ in range(SMALLEST_BATCH)], wp.zeros(8 * SMALLEST_BATCH)
         wp.synchronize()
-        wp.launch(kernels.fill, 8, [arrays[2], 1.0], stream=first)
+        wp.launch(kernels.fill, 8, [arrays[-1], 1.0], stream=first)
         if fenced:
             second.wait_stream(first)
         with wp.ScopedStream(second, sync_enter=False):
