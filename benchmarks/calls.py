@@ -106,7 +106,7 @@ class ListBinding:
 
 
 def raw_list(device: wp.Device, effort: Effort) -> Iterator[Row]:
-    """Ours keeps a copy of the values. That is one copy for slices of one array, or else one for each array."""
+    """Ours keeps a copy of the values. That is one copy for slices of one array, or else a batch of copies."""
     count = effort.size(4096)
     points = wp.zeros(10 * count, wp.vec3f, device)
     slices = [points[10 * i : 10 * i + 10] for i in range(count)]
