@@ -247,6 +247,25 @@ def test_separate_arrays_are_gathered_in_stream_order_even_if_some_are_empty(rep
     assert target.numpy().tolist() == [*np.repeat(1 + np.arange(len(sizes)), sizes), -1]
 
 
+@pytest.mark.parametrize("wait", [True, False], ids=["waited for", "not waited for"])
+def test_a_block_starts_with_a_long_list_that_was_copied_in_one_batch(wait, gpu, mocker):
+    import ovstage
+
+    sizes = [3, 0, 1] * SMALLEST_BATCH
+    paths, expected = [f"/p{index}" for index in range(len(sizes))], np.repeat(np.arange(len(sizes)), sizes).tolist()
+    with ovrtx_doubles(), ovstage.Stage("scene", stage_config(gpu)) as stage, StageWriter(stage, gpu) as writer:
+        binding = writer.bind(paths, "heat", float, sizes=sizes)
+        arrays = [wp.full(size, float(index), device=gpu) for index, size in enumerate(sizes)]
+        batches = mocker.spy(gpu.runtime.core, "wp_memcpy_batch")
+        write_attribute_from_warp(binding, arrays, gpu, wait=wait)
+        assert batches.call_count == 1
+        for array in arrays:
+            array.zero_()
+        with map_attribute_for_warp_writes(binding, gpu) as out:
+            wp.synchronize_device(gpu)
+            assert out.numpy().tolist() == expected
+
+
 @pytest.mark.parametrize(("kind", "size", "is_done"), [("warp", 4, True), ("warp", 0, False), ("default", 4, False)])
 def test_cuda_refuses_a_batch_that_has_an_empty_copy_or_is_on_the_default_stream(kind, size, is_done, any_gpu):
     source, target = wp.ones(2), wp.zeros(2)
